@@ -1,0 +1,1 @@
+"""Adapters that put the MetaShuffle layer into serving engines."""
