@@ -1,0 +1,55 @@
+"""Argument checks whose errors name the argument, its value and what was expected."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+
+
+def check_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be of type {kind.__name__}, got {type(value).__name__}")
+
+
+def check_int(name: str, value: int, low: int, high: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, got {value}")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_tensor(
+    name: str,
+    tensor: torch.Tensor,
+    shape: Sequence[int | str] | None,
+    dtypes: Collection[torch.dtype] | None,
+    device: torch.device | None = None,
+) -> None:
+    """A letter in `shape` stands for any size, and None for any shape, dtype or device."""
+    check_type(name, tensor, torch.Tensor)
+    if shape is not None and not _fits(tensor.shape, shape):
+        wanted = ", ".join(map(str, shape))
+        raise ValueError(f"{name} must have shape [{wanted}], got {list(tensor.shape)}")
+    if dtypes is not None and tensor.dtype not in dtypes:
+        wanted = " or ".join(map(str, dtypes))
+        raise TypeError(f"{name} must have dtype {wanted}, got {tensor.dtype}")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}; move it to {device}, beside the weights")
+
+
+def check_dense_rows(name: str, tensor: torch.Tensor) -> None:
+    if tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
+        raise ValueError(
+            f"{name} is used in place and needs stride 1 in its last dimension, got strides "
+            f"{tensor.stride()}; pass {name}.contiguous()"
+        )
+
+
+def _fits(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
+    if len(actual) != len(wanted):
+        return False
+    return all(isinstance(w, str) or a == w for a, w in zip(actual, wanted, strict=True))

@@ -1,0 +1,15 @@
+"""What the layer accepts."""
+
+import torch
+
+MAX_EXPERTS = 1024
+MAX_TOP_K = 16
+MAX_TOKENS = 131072
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+INDEX_DTYPES = (torch.int32, torch.int64)
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+# A dynamic scale never goes below this, so that a row of zeros divides by something.
+MIN_SCALE = 1e-30
+SCALE_BLOCK_SIZES = (32, 64, 128)

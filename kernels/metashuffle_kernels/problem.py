@@ -1,0 +1,63 @@
+"""A layer as providers see it: its static description, and the tensors of one call."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from metashuffle_kernels.checks import check_choice, check_int
+from metashuffle_kernels.limits import FLOAT_DTYPES, FP8, MAX_EXPERTS
+from metashuffle_kernels.options import Activation, Routing
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Everything about a layer that does not change from call to call. It holds no tensor."""
+
+    experts: int  # on this rank
+    global_experts: int  # that the router chooses from
+    hidden: int
+    width: int
+    dtype: torch.dtype  # of the input and the output
+    weight_dtype: torch.dtype
+    device: torch.device
+    routing: Routing
+    activation: Activation
+    scale_block: tuple[int, int] = (0, 0)  # see weights.scale_block
+    static_input: bool = False
+    static_intermediate: bool = False
+    precise: bool = False
+
+    def __post_init__(self) -> None:
+        check_int("the number of experts", self.global_experts, 1, MAX_EXPERTS)
+        check_choice("the activations' dtype", self.dtype, FLOAT_DTYPES)
+        check_choice("the weights' dtype", self.weight_dtype, (self.dtype, FP8))
+
+    @property
+    def fp8(self) -> bool:
+        return self.weight_dtype == FP8
+
+
+class Batch(NamedTuple):
+    """The checked arguments of one call. It has either `logits`, or `ids` and `weights`."""
+
+    x: torch.Tensor  # [T, D]
+    out: torch.Tensor  # [T, D]
+    logits: torch.Tensor | None = None  # [T, global E]
+    ids: torch.Tensor | None = None  # [T, K], global
+    weights: torch.Tensor | None = None  # [T, K]
+    x_scale: torch.Tensor | None = None  # [T, groups] float32, if x is FP8
+    padding_mask: torch.Tensor | None = None  # [T] bool
+    expert_map: torch.Tensor | None = None  # [global E] int32
+    workspace: torch.Tensor | None = None  # uint8
+
+
+def scale_group(hidden: int, x_scale: torch.Tensor) -> int:
+    """The columns of an FP8 input that share one entry of `x_scale`, where 0 stands for all."""
+    widths = {-(-hidden // size): size for size in (32, 64, 128)} | {1: 0}
+    if x_scale.shape[1] not in widths:
+        raise ValueError(
+            "x_scale must have one scale for each row, or for each 32, 64 or 128 columns: "
+            f"{sorted(widths)} a row; got shape {list(x_scale.shape)}"
+        )
+    return widths[x_scale.shape[1]]

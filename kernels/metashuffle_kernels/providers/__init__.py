@@ -1,0 +1,77 @@
+"""The choice of a provider: made once for each shape of layer, and logged with its reason."""
+
+import logging
+import time
+from collections.abc import Hashable
+
+import torch
+
+from metashuffle_kernels import settings
+from metashuffle_kernels.checks import check_choice
+from metashuffle_kernels.problem import Problem
+from metashuffle_kernels.providers.base import Provider, example_batch
+from metashuffle_kernels.providers.pytorch import TorchProvider
+from metashuffle_kernels.weights import ExpertWeights
+
+_log = logging.getLogger("metashuffle_kernels")
+_prepared: dict[Hashable, Provider] = {}
+
+
+def candidates(problem: Problem, requested: str | None) -> list[type[Provider]]:
+    """The providers that can serve the problem, best first. Raises ValueError if none can."""
+    name = requested if requested is not None else settings.forced_provider()
+    if name is None:
+        name = "torch" if problem.device.type == "cpu" else "triton"
+    check_choice("provider", name, settings.PROVIDERS)
+    if name == "torch":
+        return [TorchProvider]
+
+    # Importing the kernels fixes whether they are interpreted, so it waits until they are needed.
+    from metashuffle_kernels.providers.triton import HopperProvider, PortableProvider
+
+    kinds = [HopperProvider, PortableProvider] if name == "triton" else [PortableProvider]
+    if able := [kind for kind in kinds if kind.refusal(problem) is None]:
+        return list(able)
+    raise ValueError(f"provider {name!r} cannot serve this layer: {kinds[-1].refusal(problem)}")
+
+
+def prepare(
+    problem: Problem,
+    weights: ExpertWeights,
+    expert_map: torch.Tensor | None,
+    router_dtype: torch.dtype,
+    max_tokens: int,
+    requested: str | None,
+) -> Provider:
+    """The best provider that builds, warmed up. Layers that differ only in values share it."""
+    requested = requested if requested is not None else settings.forced_provider()
+    key = (problem, max_tokens, requested, _layout(weights, expert_map))
+    if key not in _prepared:
+        *preferred, last = candidates(problem, requested)
+        example = example_batch(problem, expert_map, router_dtype)
+        started = time.perf_counter()
+        for kind in (*preferred, last):
+            provider = kind(problem, max_tokens)
+            try:
+                provider.warm_up(weights, example)
+                break
+            except Exception as error:
+                if kind is last or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                message = "MetaShuffle: %s failed to build, so the next provider takes over: %r"
+                _log.warning(message, kind.summary, error)
+        _prepared[key] = provider
+        _log.info(
+            "MetaShuffle: provider %s (%s; %s) serves E=%d K=%d D=%d F=%d %s, ready in %.1f s",
+            *(provider.name, provider.summary, "requested" if requested else "the best here"),
+            *(problem.experts, problem.routing.top_k, problem.hidden, problem.width),
+            *(problem.weight_dtype, time.perf_counter() - started),
+        )
+    return _prepared[key]
+
+
+def _layout(weights: ExpertWeights, expert_map: torch.Tensor | None) -> Hashable:
+    """The strides and alignments, which kernels are compiled for."""
+    tensors = (weights.w13, weights.w2, weights.w13_scale, weights.w2_scale, expert_map)
+    tensors_and_scales = (*tensors, weights.input_scale, weights.intermediate_scale)
+    return tuple(t if t is None else (t.stride(), t.data_ptr() % 16) for t in tensors_and_scales)

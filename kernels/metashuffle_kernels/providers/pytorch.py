@@ -1,0 +1,106 @@
+"""The layer in plain PyTorch, for CPUs. It reads the counts back, so graphs cannot capture it."""
+
+import torch
+
+from metashuffle_kernels.limits import FP8, FP8_MAX, MIN_SCALE
+from metashuffle_kernels.options import Activation, Routing
+from metashuffle_kernels.problem import Batch, Problem, scale_group
+from metashuffle_kernels.providers.base import Provider
+from metashuffle_kernels.weights import ExpertWeights
+
+
+class TorchProvider(Provider):
+    name = "torch"
+    summary = "plain PyTorch"
+
+    @classmethod
+    def refusal(cls, problem: Problem) -> None:
+        return None
+
+    def warm_up(self, weights: ExpertWeights, example: Batch) -> None:
+        """There is nothing to compile."""
+
+    def workspace_bytes(self, tokens: int) -> int:
+        return 0
+
+    @torch.no_grad()
+    def run(self, weights: ExpertWeights, batch: Batch) -> None:
+        problem, routing = self.problem, self.problem.routing
+        ids, scores = self._routes(batch)
+        x = batch.x
+        if batch.x_scale is not None:
+            x = _dequantize(x, batch.x_scale, (1, scale_group(problem.hidden, batch.x_scale)))
+        elif problem.fp8:
+            x = _round_to_fp8(x.float(), weights.input_scale)
+
+        total = torch.zeros_like(batch.out, dtype=torch.float32)
+        for expert in ids[ids >= 0].unique().tolist():
+            tokens, slots = (ids == expert).nonzero(as_tuple=True)
+            score = scores[tokens, slots, None]
+            w13, w2 = self._matrices(weights, expert)
+            projected = (x[tokens] @ w13.T).float()
+            if routing.weight_on_input:
+                projected *= score
+            hidden = _activate(*projected.chunk(2, dim=1), problem.activation)
+            if problem.fp8:
+                hidden = _round_to_fp8(hidden, weights.intermediate_scale)
+            y = (hidden.to(w2.dtype) @ w2.T).float()
+            total.index_add_(0, tokens, y if routing.weight_on_input else y * score)
+        batch.out.copy_(total)
+
+    def _routes(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Local ids [T, K] with -1 for a dropped route, and their float32 weights."""
+        problem = self.problem
+        if batch.logits is not None:
+            ids, scores = select_experts(batch.logits, problem.routing)
+        else:
+            assert batch.ids is not None
+            assert batch.weights is not None
+            ids, scores = batch.ids.long(), batch.weights.float()
+        keep = (ids >= 0) & (ids < problem.global_experts)
+        if batch.padding_mask is not None:
+            keep &= ~batch.padding_mask[:, None]
+        if batch.expert_map is not None:
+            ids = batch.expert_map[ids * keep].long()
+        return ids.where(keep & (ids >= 0) & (ids < problem.experts), -1), scores
+
+    def _matrices(self, weights: ExpertWeights, expert: int) -> tuple[torch.Tensor, torch.Tensor]:
+        w13, w2, block = weights.w13[expert], weights.w2[expert], self.problem.scale_block
+        if weights.w13_scale is None or weights.w2_scale is None:
+            return w13, w2
+        s13, s2 = weights.w13_scale[expert], weights.w2_scale[expert]
+        if block == (0, 0):
+            return w13.float() * s13, w2.float() * s2
+        halves = [_dequantize(w, s, block) for w, s in zip(w13.chunk(2), s13.chunk(2), strict=True)]
+        return torch.cat(halves), _dequantize(w2, s2, block)
+
+
+def select_experts(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, torch.Tensor]:
+    """The ids [T, K] of each token's best experts, and their float32 weights."""
+    # An ascending sort puts NaN last, and a stable one gives ties to the lower id.
+    ids = (-logits.float()).argsort(dim=1, stable=True)[:, : routing.top_k]
+    logits = logits.float().masked_fill(logits.isnan(), -torch.inf)
+    scores = logits.softmax(dim=1) if routing.scoring == "softmax" else logits.sigmoid()
+    scores = scores.gather(1, ids)
+    if routing.renormalize:
+        scores = scores / scores.sum(dim=1, keepdim=True).clamp(min=MIN_SCALE)
+    return ids, scores
+
+
+def _activate(gate: torch.Tensor, up: torch.Tensor, activation: Activation) -> torch.Tensor:
+    if (limit := activation.limit) is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return torch.nn.functional.silu(gate) * up
+
+
+def _dequantize(values: torch.Tensor, scale: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
+    rows, columns = values.shape
+    scale = scale.repeat_interleave(block[0], dim=0).repeat_interleave(block[1] or 1, dim=1)
+    return values.float() * scale[:rows, :columns]
+
+
+def _round_to_fp8(values: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+    """The float32 values that survive quantisation, with a static scale or one for each row."""
+    scale = values.abs().amax(dim=1, keepdim=True) / FP8_MAX if scale is None else scale.view(1, 1)
+    scale = scale.clamp(min=MIN_SCALE)
+    return (values / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8).float() * scale
