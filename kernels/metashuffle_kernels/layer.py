@@ -181,7 +181,9 @@ class MoELayer:
         check_tensor("x", x, ("T", problem.hidden), (dtype,), device)
         tokens = x.shape[0]
         if tokens > self._max_tokens:
-            raise ValueError(f"x has {tokens} tokens, over the limit of {self._max_tokens}: split it")
+            raise ValueError(
+                f"x has {tokens} tokens, over the limit of {self._max_tokens}: split it"
+            )
         if x_scale is not None:
             if not problem.fp8 or (self._shared is not None and not self._shared.fp8):
                 raise ValueError("x_scale and an FP8 x go with FP8 weights; pass x unquantised")

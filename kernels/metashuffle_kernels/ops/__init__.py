@@ -1,0 +1,6 @@
+"""The layer's building blocks, with the names, arguments and results of FBGEMM GenAI's."""
+
+from metashuffle_kernels.ops.gemm import grouped_gemm, grouped_gemm_fp8_rowwise
+from metashuffle_kernels.ops.shuffling import index_shuffling
+
+__all__ = ["grouped_gemm", "grouped_gemm_fp8_rowwise", "index_shuffling"]

@@ -1,0 +1,77 @@
+"""The building blocks on the layer's own kernels. Each variant compiles at its first use."""
+
+import torch
+import triton.language as tl
+
+from metashuffle_kernels import choices, pipeline
+from metashuffle_kernels.options import Routing
+from metashuffle_kernels.providers.triton import kernel_refusal, on_device
+from metashuffle_kernels.stages import launch, shuffle
+from metashuffle_kernels.stages.fusion import Gemm, fuse
+from metashuffle_kernels.stages.gemm import tma_can_read
+from metashuffle_kernels.stages.operands import as_rows, as_weights, dense
+from metashuffle_kernels.stages.plan import TILE_FIELDS, Plan, max_tiles, plan_groups
+from metashuffle_kernels.stages.routing import as_router
+from metashuffle_kernels.target import target_of
+
+
+def uses_kernels(device: torch.device, fp8: bool) -> bool:
+    """False for CPU tensors outside the interpreter, which plain PyTorch serves."""
+    if device.type == "cpu":
+        return launch.INTERPRETED
+    if (refusal := kernel_refusal(device, fp8)) is not None:
+        raise ValueError(f"this operation cannot run: {refusal}")
+    return True
+
+
+def index_shuffling(
+    scores: torch.Tensor,
+    kept: range,
+    valid: torch.Tensor | None,
+    top_k: int,
+    result: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+) -> None:
+    tokens, experts = scores.shape
+    how = choices.choose_shuffling(tokens, experts, experts, top_k)
+    router = as_router(Routing(top_k), experts, kept, logits=dense(scores), valid_tokens=valid)
+    ids = scores.new_empty((tokens, top_k), dtype=torch.int32)
+    routes = shuffle.Routes(ids, torch.empty_like(ids, dtype=torch.float32))
+    counts = ids.new_empty((launch.cdiv(tokens, how.tokens) + 1, how.bins))
+    listing, chained = shuffle.Listing(*result), target_of(scores.device).hopper
+    with on_device(scores.device):
+        launch.run(shuffle.shuffle(router, tokens, None, routes, counts, listing, how, chained))
+
+
+def grouped_gemm(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    sizes: torch.Tensor,
+    x_scale: torch.Tensor | None,
+    w_scale: torch.Tensor | None,
+    out: torch.Tensor,
+    indices: torch.Tensor | None,
+    precise: bool,
+    specialize: bool,
+) -> None:
+    """x is [M, inner] and w is [G, N, inner]; their scales are [M, 1] and [G, N, 1]."""
+    (rows, inner), (groups, columns, _) = x.shape, w.shape
+    target = target_of(x.device, x.dtype != torch.float32)
+    regular = specialize and w.is_contiguous() and tma_can_read(w)
+    shape = choices.GemmShape(columns, inner, x.itemsize, regular=regular)
+    block_m = choices.choose_block_m(rows / groups, target)
+
+    tiles = x.new_empty((max_tiles(rows, groups, block_m), TILE_FIELDS), dtype=torch.int32)
+    order = None if indices is None else dense(indices)
+    plan = Plan(order, None, tiles, tiles.new_empty(1), tl.constexpr(block_m))
+    g = Gemm(
+        as_rows(dense(x), None if x_scale is None else dense(x_scale)),
+        as_weights(w, w_scale, (0, 0) if w_scale is None else (1, 0)),
+        as_rows(out),
+        plan,
+        fuse(scatter=order is not None, accumulate=order is not None, precise=precise),
+        None,
+    )
+    tiling = choices.choose_tiling(shape, block_m, target)
+    planning = plan_groups(dense(sizes), rows, plan, target.hopper)
+    with on_device(x.device):
+        launch.run([planning, pipeline.gemm(g, tiling, target)])

@@ -1,0 +1,202 @@
+"""The layer's forward pass, as the list of launches for one batch under one launch choice."""
+
+from collections.abc import Callable
+from math import prod
+
+import torch
+import triton.language as tl
+
+from metashuffle_kernels.limits import FP8
+from metashuffle_kernels.problem import Batch, Problem, scale_group
+from metashuffle_kernels.stages import combine, gemv, quantize, shuffle
+from metashuffle_kernels.stages.activation import as_gate
+from metashuffle_kernels.stages.fusion import Gemm, fuse
+from metashuffle_kernels.stages.gemm import grouped_gemm
+from metashuffle_kernels.stages.launch import Launch, cdiv
+from metashuffle_kernels.stages.operands import (
+    Rows,
+    Weights,
+    as_rows,
+    as_static_rows,
+    as_weights,
+    dense,
+)
+from metashuffle_kernels.stages.plan import TILE_FIELDS, Plan, max_tiles
+from metashuffle_kernels.stages.routing import Router, as_router
+from metashuffle_kernels.target import Target
+from metashuffle_kernels.tiling import Choice, Direct, Grouped, Tiling
+from metashuffle_kernels.weights import ExpertWeights
+
+_ALIGNMENT = 128
+
+Buffers = dict[str, torch.Tensor]
+Shapes = dict[str, tuple[tuple[int, ...], torch.dtype]]
+
+
+def forward(
+    problem: Problem, target: Target, choice: Choice, weights: ExpertWeights, batch: Batch
+) -> list[Launch]:
+    buffers = _allocate(_shapes(problem, choice, len(batch.x)), batch)
+    if isinstance(choice, Direct):
+        return _direct(problem, target, choice, weights, batch, buffers)
+    return _grouped(problem, target, choice, weights, batch, buffers)
+
+
+def _direct(
+    problem: Problem,
+    target: Target,
+    choice: Direct,
+    weights: ExpertWeights,
+    batch: Batch,
+    buffers: Buffers,
+) -> list[Launch]:
+    chained, on_input = target.hopper, problem.routing.weight_on_input
+    router, padding, routes = _routing(problem, batch, buffers)
+    w13, w2 = _matrices(problem, weights)
+    x, quantizing = _input(problem, weights, batch, buffers, chained)
+    h, gate = _intermediate(problem, weights, buffers, 0), as_gate(problem.activation)
+    return [
+        shuffle.select(router, len(batch.x), padding, routes, None, choice.select, chained),
+        *quantizing,
+        gemv.up_gemv(x, w13, h, routes, on_input, gate, choice.up, chained),
+        gemv.down_gemv(
+            h, w2, as_rows(dense(batch.out)), routes, not on_input, choice.down, chained
+        ),
+    ]
+
+
+def _grouped(
+    problem: Problem,
+    target: Target,
+    choice: Grouped,
+    weights: ExpertWeights,
+    batch: Batch,
+    buffers: Buffers,
+) -> list[Launch]:
+    chained, precise, out = target.hopper, problem.precise, dense(batch.out)
+    top_k, on_input = problem.routing.top_k, problem.routing.weight_on_input
+    router, padding, routes = _routing(problem, batch, buffers)
+    lists = (buffers[name] for name in ("order", "sorted_weights", "tiles", "tile_count"))
+    plan = Plan._make((*lists, tl.constexpr(choice.block_m)))
+    w13, w2 = _matrices(problem, weights)
+    x, quantizing = _input(problem, weights, batch, buffers, chained)
+    h = _intermediate(problem, weights, buffers, choice.up.block_n)
+    y = buffers.get("results", out)
+    up = fuse(gather=top_k, weighted=on_input, precise=precise)
+    down = fuse(scatter=True, weighted=not on_input, precise=precise)
+
+    launches = [
+        *shuffle.shuffle(
+            router, len(out), padding, routes, buffers["counts"], plan, choice.shuffle, chained
+        ),
+        *quantizing,
+        gemm(Gemm(x, w13, h, plan, up, as_gate(problem.activation)), choice.up, target),
+        gemm(Gemm(h, w2, as_rows(y), plan, down, None), choice.down, target),
+    ]
+    if top_k > 1:
+        launches.append(combine.combine(y, routes.ids, out, chained))
+    elif any(cause is not None for cause in (batch.ids, batch.expert_map, batch.padding_mask)):
+        launches.append(combine.clear_dropped(routes.ids, out, chained))
+    return launches
+
+
+def gemm(g: Gemm, tiling: Tiling, target: Target) -> Launch:
+    if not tiling.pipelined:
+        return grouped_gemm(g, tiling, target.hopper)
+    # Gluon is experimental. If it fails to import, only the Hopper provider is lost.
+    from metashuffle_kernels.stages.pipelined_gemm import pipelined_gemm
+
+    return pipelined_gemm(g, tiling, target.sms, target.hopper)
+
+
+def _routing(
+    problem: Problem, batch: Batch, buffers: Buffers
+) -> tuple[Router, torch.Tensor | None, shuffle.Routes]:
+    given = {"logits": batch.logits, "ids": batch.ids, "weights": batch.weights}
+    router = as_router(
+        problem.routing,
+        problem.global_experts,
+        range(problem.experts),
+        expert_map=batch.expert_map,
+        **{name: dense(tensor) for name, tensor in given.items() if tensor is not None},
+    )
+    padding = None if batch.padding_mask is None else batch.padding_mask.contiguous()
+    return router, padding, shuffle.Routes(buffers["ids"], buffers["weights"])
+
+
+def _matrices(problem: Problem, weights: ExpertWeights) -> tuple[Weights, Weights]:
+    w13 = as_weights(weights.w13, weights.w13_scale, problem.scale_block, halves=2)
+    return w13, as_weights(weights.w2, weights.w2_scale, problem.scale_block)
+
+
+def _input(
+    problem: Problem, weights: ExpertWeights, batch: Batch, buffers: Buffers, chained: bool
+) -> tuple[Rows, list[Launch]]:
+    """The up projection's input, and the launch that quantises it if one is needed."""
+    x = dense(batch.x)
+    if batch.x_scale is not None:
+        return as_rows(x, dense(batch.x_scale), scale_group(problem.hidden, batch.x_scale)), []
+    if "x" not in buffers:
+        return as_rows(x), []
+    if weights.input_scale is not None:
+        rows = as_static_rows(buffers["x"], weights.input_scale)
+    else:
+        rows = as_rows(buffers["x"], buffers["x_scale"])
+    return rows, [quantize.quantize(x, rows, chained)]
+
+
+def _intermediate(problem: Problem, weights: ExpertWeights, buffers: Buffers, group: int) -> Rows:
+    if weights.intermediate_scale is not None:
+        return as_static_rows(buffers["h"], weights.intermediate_scale)
+    if "h_scale" in buffers:
+        return as_rows(buffers["h"], buffers["h_scale"], group)
+    return as_rows(buffers["h"])
+
+
+def workspace_bytes(problem: Problem, choice: Choice, tokens: int) -> int:
+    return sum(_size(*buffer) for buffer in _shapes(problem, choice, tokens).values())
+
+
+def _shapes(problem: Problem, choice: Choice, tokens: int) -> Shapes:
+    """The scratch buffers of a call."""
+    top_k, hidden, width = problem.routing.top_k, problem.hidden, problem.width
+    routes, grouped = tokens * top_k, isinstance(choice, Grouped)
+    # Only the tensor cores need FP8 activations. Static scales also clip, so they always apply.
+    fp8_h = problem.fp8 and (grouped or problem.static_intermediate)
+    shapes: Shapes = {
+        "ids": ((tokens, top_k), torch.int32),
+        "weights": ((tokens, top_k), torch.float32),
+        "h": ((routes, width), FP8 if fp8_h else problem.dtype),
+    }
+    if problem.fp8 and (grouped or problem.static_input):
+        shapes["x"] = (tokens, hidden), FP8
+        shapes["x_scale"] = (tokens, 1), torch.float32
+    if isinstance(choice, Grouped):
+        how = choice.shuffle
+        shapes["counts"] = (cdiv(tokens, how.tokens) + 1, how.bins), torch.int32
+        shapes["order"] = (routes,), torch.int32
+        shapes["sorted_weights"] = (routes,), torch.float32
+        tiles = max_tiles(routes, problem.experts, choice.block_m)
+        shapes["tiles"] = (tiles, TILE_FIELDS), torch.int32
+        shapes["tile_count"] = (1,), torch.int32
+        if problem.fp8:
+            shapes["h_scale"] = (routes, cdiv(width, choice.up.block_n)), torch.float32
+        if top_k > 1:
+            shapes["results"] = (routes, hidden), problem.dtype
+    return shapes
+
+
+def _allocate(shapes: Shapes, batch: Batch) -> Buffers:
+    if batch.workspace is None:
+        empty: Callable[..., torch.Tensor] = batch.out.new_empty
+        return {name: empty(shape, dtype=dtype) for name, (shape, dtype) in shapes.items()}
+    buffers, offset = {}, 0
+    for name, (shape, dtype) in shapes.items():
+        piece = batch.workspace[offset : offset + prod(shape) * dtype.itemsize]
+        buffers[name] = piece.view(dtype).view(shape)
+        offset += _size(shape, dtype)
+    return buffers
+
+
+def _size(shape: tuple[int, ...], dtype: torch.dtype) -> int:
+    return cdiv(prod(shape) * dtype.itemsize, _ALIGNMENT) * _ALIGNMENT

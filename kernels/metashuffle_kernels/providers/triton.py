@@ -1,0 +1,126 @@
+"""The layer on our Triton kernels, tuned for Hopper or portable."""
+
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import ClassVar
+
+import torch
+
+from metashuffle_kernels import choices, pipeline
+from metashuffle_kernels.problem import Batch, Problem, scale_group
+from metashuffle_kernels.providers.base import Provider
+from metashuffle_kernels.stages import launch
+from metashuffle_kernels.stages.gemm import tma_can_read
+from metashuffle_kernels.target import capability, target_of
+from metashuffle_kernels.tiling import Choice
+from metashuffle_kernels.weights import ExpertWeights
+
+
+class PortableProvider(Provider):
+    name = "triton-portable"
+    summary = "portable Triton kernels"
+    tuned: ClassVar[bool] = False
+
+    def __init__(self, problem: Problem, max_tokens: int) -> None:
+        super().__init__(problem, max_tokens)
+        self._target = target_of(problem.device, self.tuned)
+        self._buckets = [t for t in choices.BUCKETS if t <= choices.bucket(max_tokens)]
+        self._regular = False
+        # For each kind of call that has been warmed up, the choice in each bucket.
+        self._choices: dict[Hashable, dict[int, Choice]] = {}
+        self._workspace_bytes = cache(self._largest_workspace)
+
+    @classmethod
+    def refusal(cls, problem: Problem) -> str | None:
+        return kernel_refusal(problem.device, problem.fp8)
+
+    def warm_up(self, weights: ExpertWeights, example: Batch) -> None:
+        self._regular = all(
+            w.is_contiguous() and tma_can_read(w) for w in (weights.w13, weights.w2)
+        )
+        x_group = (
+            0 if example.x_scale is None else scale_group(self.problem.hidden, example.x_scale)
+        )
+        table = {tokens: self._choose(tokens, x_group) for tokens in self._buckets}
+        if not launch.INTERPRETED:
+            # T is no part of a compiled kernel, so one padding row takes each choice everywhere.
+            rows = {name: t[:1] for name in _BY_TOKEN if (t := getattr(example, name)) is not None}
+            out = torch.empty_like(example.out[:1])
+            mask = torch.ones(1, dtype=torch.bool, device=out.device)
+            batch = Batch(out=out, padding_mask=mask, expert_map=example.expert_map, **rows)
+            launches = [
+                step
+                for choice in dict.fromkeys(table.values())
+                for step in pipeline.forward(self.problem, self._target, choice, weights, batch)
+            ]
+            with on_device(out.device):
+                launch.compile_all(launches)
+                launch.run(launches)
+        self._choices[_kind(example)] = table
+
+    def workspace_bytes(self, tokens: int) -> int:
+        return self._workspace_bytes(tokens)
+
+    def run(self, weights: ExpertWeights, batch: Batch) -> None:
+        if (kind := _kind(batch)) not in self._choices:
+            self.warm_up(weights, batch)
+        choice = self._choices[kind][choices.bucket(len(batch.x))]
+        with on_device(batch.x.device):
+            launch.run(pipeline.forward(self.problem, self._target, choice, weights, batch))
+
+    def _choose(self, tokens: int, x_group: int) -> Choice:
+        return choices.choose(self.problem, self._target, tokens, self._regular, x_group)
+
+    def _largest_workspace(self, tokens: int) -> int:
+        """A smaller batch can need more, under another choice, so take the most of any."""
+        return max(
+            pipeline.workspace_bytes(self.problem, self._choose(size, group), min(size, tokens))
+            for size in self._buckets[: self._buckets.index(choices.bucket(tokens)) + 1]
+            for group in ((0, 32) if self.problem.fp8 else (0,))
+        )
+
+
+class HopperProvider(PortableProvider):
+    name = "triton"
+    summary = "Triton kernels tuned for Hopper"
+    tuned = True
+
+    @classmethod
+    def refusal(cls, problem: Problem) -> str | None:
+        if not target_of(problem.device).hopper or launch.INTERPRETED:
+            return "it needs a Hopper GPU"
+        return "it has no float32 kernels" if problem.weight_dtype == torch.float32 else None
+
+
+def kernel_refusal(device: torch.device, fp8: bool) -> str | None:
+    """Why no Triton kernel of ours can run on the device, or None."""
+    if launch.INTERPRETED:
+        return None
+    if device.type != "cuda" or torch.version.hip:
+        return (
+            f"its kernels need an NVIDIA GPU, and the tensors are on {device}; "
+            "use provider 'torch', or set TRITON_INTERPRET=1 before Python starts"
+        )
+    major, minor = capability(device)
+    if (major, minor) < (8, 0):
+        return f"it needs compute capability 8.0, and this GPU has {major}.{minor}"
+    if fp8 and (major, minor) < (8, 9):
+        return (
+            f"FP8 needs compute capability 8.9, and this GPU has {major}.{minor}; use BF16 weights"
+        )
+    return None
+
+
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current device, wherever the tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+_BY_TOKEN = ("x", "x_scale", "logits", "ids", "weights")
+
+
+def _kind(batch: Batch) -> Hashable:
+    """What kernels are compiled for, besides the problem."""
+    dtypes = (t if t is None else t.dtype for t in (batch.logits, batch.ids, batch.weights))
+    return (*dtypes, None if batch.x_scale is None else batch.x_scale.shape[1])

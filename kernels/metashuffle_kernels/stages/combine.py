@@ -1,0 +1,61 @@
+"""Combine: each token's K results summed in slot order, so that the bits never vary."""
+
+import torch
+import triton
+import triton.language as tl
+
+from metashuffle_kernels.stages.launch import Launch, cdiv, release_next, wait_for_previous
+
+_BLOCK = 1024
+
+
+def combine(results: torch.Tensor, ids: torch.Tensor, out: torch.Tensor, chained: bool) -> Launch:
+    """out [T, D] = the sum of `results` [T·K, D] over the routes that `ids` [T, K] keeps."""
+    tokens, hidden = out.shape
+    args = (results, ids, out, hidden, ids.shape[1], _BLOCK)
+    return Launch(_combine_kernel, (tokens * cdiv(hidden, _BLOCK),), args, chained)
+
+
+def clear_dropped(ids: torch.Tensor, out: torch.Tensor, chained: bool) -> Launch:
+    """With K = 1 the down GEMM writes `out` itself, and this zeroes the rows that it skips."""
+    tokens, hidden = out.shape
+    return Launch(_clear_kernel, (tokens,), (ids, out, hidden, _BLOCK), chained, warps=1)
+
+
+@triton.jit
+def _combine_kernel(
+    results: tl.tensor,
+    ids: tl.tensor,
+    out: tl.tensor,
+    D: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    PIECES: tl.constexpr = (D + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // PIECES).to(tl.int64)
+    columns = tl.program_id(0) % PIECES * BLOCK + tl.arange(0, BLOCK)
+    wait_for_previous(CHAINED)
+    release_next(CHAINED)
+    total = tl.zeros([BLOCK], tl.float32)
+    for slot in tl.static_range(TOP_K):
+        route = token * TOP_K + slot
+        mask = (tl.load(ids + route) >= 0) & (columns < D)
+        total += tl.load(results + route * D + columns, mask, other=0.0).to(tl.float32)
+    tl.store(out + token * D + columns, total.to(out.dtype.element_ty), columns < D)
+
+
+@triton.jit
+def _clear_kernel(
+    ids: tl.tensor, out: tl.tensor, D: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    # The down GEMM has waited for the up GEMM, so `ids` is ready and nothing reads x any more. It
+    # writes other rows than these, so only the end of the kernel has to follow it.
+    release_next(CHAINED)
+    token = tl.program_id(0).to(tl.int64)
+    if tl.load(ids + token) < 0:
+        for first in range(0, D, BLOCK):
+            columns = first + tl.arange(0, BLOCK)
+            tl.store(out + token * D + columns, 0.0, columns < D)
+    if token == 0:
+        wait_for_previous(CHAINED)

@@ -1,0 +1,337 @@
+"""The grouped GEMM for many rows on Hopper, in Gluon: persistent and warp-specialised.
+
+Each SM runs one block of three warpgroups, which work through the plan's tiles:
+
+    producer ── fills ──> ring of stages in shared memory ── read by ──> two consumers
+
+The producer loads weights by TMA, and input rows by TMA or, to gather them, by cp.async. It runs
+ahead across tiles, so an epilogue hides the next tile's first loads. Each consumer owns 64 of a
+tile's 128 rows and sits out a tile that ends before them. The consumers never wait for each other,
+so one scales its FP8 partial sums while the other has the tensor cores.
+
+A stage holds two *panels* of weights: gate and up, or else adjacent columns of the output.
+"""
+
+from typing import NamedTuple
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from metashuffle_kernels.stages.activation import activate
+from metashuffle_kernels.stages.fusion import (
+    Gemm,
+    finish,
+    row_factor,
+    source_rows,
+    target_rows,
+    write,
+)
+from metashuffle_kernels.stages.launch import (
+    Launch,
+    cdiv,
+    constants,
+    release_next,
+    wait_for_previous,
+)
+from metashuffle_kernels.stages.operands import row_pointers, row_scale, weight_scale
+from metashuffle_kernels.stages.plan import load_work
+from metashuffle_kernels.stages.quantize import to_stored
+from metashuffle_kernels.tiling import Tiling
+
+_ROWS = gl.constexpr(64)  # of one consumer
+_THREADS = gl.constexpr(128)  # of one warpgroup
+
+
+class _Tile(NamedTuple):
+    N: gl.constexpr  # of one panel
+    K: gl.constexpr
+    STAGES: gl.constexpr
+    BAND: gl.constexpr
+    WIDTH: gl.constexpr  # of the output that a tile's two panels give
+    COLUMN_TILES: gl.constexpr
+    EXPERT_ROWS: gl.constexpr  # from one expert's weights to the next one's
+    ITEM_BYTES: gl.constexpr
+
+
+class _Ring(NamedTuple):
+    a: gl.shared_memory_descriptor  # [2·STAGES, 64, K]: a stage's rows, by consumer
+    w: gl.shared_memory_descriptor  # [STAGES, 2·N, K]
+    full: gl.shared_memory_descriptor  # [STAGES] barriers: the stage's data has arrived
+    free: gl.shared_memory_descriptor  # [STAGES] barriers: both consumers are done with it
+
+
+def pipelined_gemm(g: Gemm, tiling: Tiling, sms: int, chained: bool) -> Launch:
+    """The plan's tiles have 128 rows. The weights are contiguous, and rows are 16-byte aligned."""
+    n, k, w = tiling.block_n, tiling.block_k, g.w.data
+    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * w.itemsize)
+
+    def tensor_map(matrix: torch.Tensor, rows: int) -> TensorDescriptor:
+        return TensorDescriptor.from_tensor(matrix, [rows, k], layout)
+
+    a_map = None if g.fusion.GATHER else tensor_map(g.a.data, _ROWS.value)
+    width = n if g.gate is not None else 2 * n
+    column_tiles = cdiv(g.w.ROWS.value, width)
+    shape = (n, k, tiling.stages, tiling.band, width, column_tiles, w.shape[1], w.itemsize)
+    args = (g, a_map, tensor_map(w.flatten(0, 1), n), _Tile(*constants(*shape)))
+    grid = (min(sms, len(g.plan.tiles) * column_tiles),)
+    return Launch(_pipelined_gemm_kernel, grid, args, chained)
+
+
+@gluon.jit
+def _pipelined_gemm_kernel(
+    g: Gemm,
+    a_map: tma.tensor_descriptor,
+    w_map: tma.tensor_descriptor,
+    tile: _Tile,
+    CHAINED: gl.constexpr,
+) -> None:
+    gl.static_assert(g.plan.BLOCK_M == 2 * _ROWS)
+    ring = _Ring(
+        gl.allocate_shared_memory(w_map.dtype, [2 * tile.STAGES, _ROWS, tile.K], w_map.layout),
+        gl.allocate_shared_memory(w_map.dtype, [tile.STAGES, 2 * tile.N, tile.K], w_map.layout),
+        gl.allocate_shared_memory(gl.int64, [tile.STAGES, 1], mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int64, [tile.STAGES, 1], mbarrier.MBarrierLayout()),
+    )
+    for stage in gl.static_range(tile.STAGES):
+        # TMA arrives once, and cp.async once for each of the producer's threads.
+        mbarrier.init(ring.full.index(stage), count=1 + _THREADS if a_map is None else 1)
+        mbarrier.init(ring.free.index(stage), count=2)
+    hopper.fence_async_shared()
+    wait_for_previous(CHAINED)
+    release_next(CHAINED)
+    tile_count = gl.load(g.plan.tile_count)
+    gl.warp_specialize(
+        [
+            (_consume, (g, ring, tile, tile_count, gl.constexpr(0))),
+            (_consume, (g, ring, tile, tile_count, gl.constexpr(1))),
+            (_produce, (g, ring, tile, tile_count, a_map, w_map)),
+        ],
+        worker_num_warps=[4, 4],
+        worker_num_regs=[232, 40],
+    )
+
+
+@gluon.jit
+def _work(g: Gemm, tile: _Tile, tile_count: gl.tensor, work: gl.tensor) -> tuple[gl.tensor, ...]:
+    expert, first, rows, column_tile = load_work(
+        g.plan, work, tile_count, tile.COLUMN_TILES, tile.BAND
+    )
+    return expert, first, rows, column_tile * tile.WIDTH
+
+
+@gluon.jit
+def _advance(stage: gl.tensor, phase: gl.tensor, tile: _Tile) -> tuple[gl.tensor, gl.tensor]:
+    wraps = stage == tile.STAGES - 1
+    return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
+
+
+@gluon.jit
+def _produce(
+    g: Gemm,
+    ring: _Ring,
+    tile: _Tile,
+    tile_count: gl.tensor,
+    a_map: tma.tensor_descriptor,
+    w_map: tma.tensor_descriptor,
+) -> None:
+    ROW_BYTES: gl.constexpr = tile.K * tile.ITEM_BYTES
+    COPY: gl.constexpr = gl.BlockedLayout([1, 16 // tile.ITEM_BYTES], [4, 8], [4, 1], [1, 0])
+    lane = gl.arange(0, _ROWS, gl.SliceLayout(1, COPY))
+    inner = gl.arange(0, tile.K, gl.SliceLayout(0, COPY))[None, :]
+    stage, phase = gl.to_tensor(0), gl.to_tensor(1)  # every stage starts out free
+    for work in range(gl.program_id(0), tile_count * tile.COLUMN_TILES, gl.num_programs(0)):
+        expert, first, rows, column = _work(g, tile, tile_count, work)
+        w_row = expert * tile.EXPERT_ROWS + column
+        second_panel = w_row + (g.w.ROWS if g.gate is not None else tile.N)
+        if a_map is None:
+            upper = source_rows(g, first + lane, lane < rows)
+            lower = source_rows(g, first + _ROWS + lane, _ROWS + lane < rows)
+        for k in range(0, g.w.COLUMNS, tile.K):
+            full, panels = ring.full.index(stage), ring.w.index(stage)
+            a_upper, a_lower = ring.a.index(2 * stage), ring.a.index(2 * stage + 1)
+            mbarrier.wait(ring.free.index(stage), phase)
+            if a_map is None:
+                mbarrier.expect(full, 2 * tile.N * ROW_BYTES)
+            else:
+                mbarrier.expect(full, (2 * tile.N + _ROWS) * ROW_BYTES, pred=rows <= _ROWS)
+                mbarrier.expect(full, (2 * tile.N + 2 * _ROWS) * ROW_BYTES, pred=rows > _ROWS)
+            tma.async_copy_global_to_shared(w_map, [w_row, k], full, panels.slice(0, tile.N))
+            tma.async_copy_global_to_shared(
+                w_map, [second_panel, k], full, panels.slice(tile.N, tile.N)
+            )
+            if a_map is None:
+                _gather(g, a_upper, upper, lane < rows, k + inner)
+                if rows > _ROWS:
+                    _gather(g, a_lower, lower, _ROWS + lane < rows, k + inner)
+                async_copy.mbarrier_arrive(full, increment_count=False)
+            else:
+                tma.async_copy_global_to_shared(a_map, [first, k], full, a_upper)
+                tma.async_copy_global_to_shared(
+                    a_map, [first + _ROWS, k], full, a_lower, pred=rows > _ROWS
+                )
+            stage, phase = _advance(stage, phase, tile)
+
+
+@gluon.jit
+def _gather(
+    g: Gemm, buffer: gl.shared_memory_descriptor, rows: gl.tensor, live: gl.tensor, inner: gl.tensor
+) -> None:
+    pointers, mask = row_pointers(g.a, rows)[:, None] + inner, live[:, None]
+    if g.w.COLUMNS % inner.shape[1]:
+        mask = mask & (inner < g.w.COLUMNS)
+    async_copy.async_copy_global_to_shared(buffer, pointers, mask)
+
+
+@gluon.constexpr_function
+def _sums_layout(columns: int, item_bytes: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32 // item_bytes])
+
+
+@gluon.jit
+def _consume(g: Gemm, ring: _Ring, tile: _Tile, tile_count: gl.tensor, ME: gl.constexpr) -> None:
+    SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
+    lane = ME * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, SUMS))
+    stage, phase = gl.to_tensor(0), gl.to_tensor(0)
+    ahead = _work(g, tile, tile_count, gl.program_id(0))
+    for work in range(gl.program_id(0), tile_count * tile.COLUMN_TILES, gl.num_programs(0)):
+        expert, first, rows, column = ahead
+        ahead = _work(g, tile, tile_count, work + gl.num_programs(0))
+        if rows <= ME * _ROWS:
+            for _ in range(0, g.w.COLUMNS, tile.K):
+                mbarrier.wait(ring.full.index(stage), phase)
+                mbarrier.arrive(ring.free.index(stage))
+                stage, phase = _advance(stage, phase, tile)
+        else:
+            position, live = first + lane, lane < rows
+            factor, target = row_factor(g, position, live), target_rows(g, position, live)
+            if g.a.GROUP or g.w.SCALE_COLUMNS or (g.fusion.PRECISE and g.w.scale is not None):
+                source = source_rows(g, position, live)
+                left, right, stage, phase = _multiply_in_steps(
+                    g, ring, tile, stage, phase, expert, source, column, ME
+                )
+            else:
+                left, right, stage, phase = _multiply(g, ring, tile, stage, phase, ME)
+
+            columns = column + gl.arange(0, tile.N, gl.SliceLayout(0, SUMS))
+            left = finish(g, left, factor, expert, 0, columns)
+            if g.gate is not None:
+                values = activate(left, finish(g, right, factor, expert, 1, columns), g.gate)
+                _store(g, values, target, live, column)
+            else:
+                _store(g, left, target, live, column)
+                right = finish(g, right, factor, expert, 0, columns + tile.N)
+                _store(g, right, target, live, column + tile.N)
+
+
+@gluon.jit
+def _multiply(
+    g: Gemm, ring: _Ring, tile: _Tile, stage: gl.tensor, phase: gl.tensor, ME: gl.constexpr
+) -> tuple[gl.tensor, ...]:
+    """Both panels' sums, kept in the tensor cores throughout with one product always in flight."""
+    acc = gl.zeros([_ROWS, 2 * tile.N], gl.float32, _sums_layout(2 * tile.N, tile.ITEM_BYTES))
+    acc = hopper.warpgroup_mma_init(acc)
+    previous = stage
+    for k in range(0, g.w.COLUMNS, tile.K):
+        a, w = _take(g, ring, stage, phase, ME)
+        acc = hopper.warpgroup_mma(a, w.permute((1, 0)), acc, is_async=True)
+        acc = _keep_one_in_flight(acc)
+        mbarrier.arrive(ring.free.index(previous), pred=k > 0)
+        previous = stage
+        stage, phase = _advance(stage, phase, tile)
+    sums = hopper.warpgroup_mma_wait(0, deps=[acc])
+    mbarrier.arrive(ring.free.index(previous))
+    left, right = sums.reshape(_ROWS, 2, tile.N).permute(0, 2, 1).split()
+    SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
+    left = gl.convert_layout(left, SUMS, assert_trivial=True)
+    return left, gl.convert_layout(right, SUMS, assert_trivial=True), stage, phase
+
+
+@gluon.jit
+def _keep_one_in_flight(acc: gl.tensor) -> gl.tensor:
+    return hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=[acc]))
+
+
+@gluon.jit
+def _multiply_in_steps(
+    g: Gemm,
+    ring: _Ring,
+    tile: _Tile,
+    stage: gl.tensor,
+    phase: gl.tensor,
+    expert: gl.tensor,
+    source: gl.tensor,
+    column: gl.tensor,
+    ME: gl.constexpr,
+) -> tuple[gl.tensor, ...]:
+    """Both panels' sums, with each stage's FP8 product scaled and added in float32."""
+    SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
+    zeros = gl.zeros([_ROWS, tile.N], gl.float32, SUMS)
+    left, right = zeros, zeros
+    ahead = _scales(g, tile, expert, source, column, gl.to_tensor(0))
+    for k in range(0, g.w.COLUMNS, tile.K):
+        a_scale, left_scale, right_scale = ahead
+        ahead = _scales(g, tile, expert, source, column, gl.minimum(k + tile.K, g.w.COLUMNS - 1))
+        a, w = _take(g, ring, stage, phase, ME)
+        left += _product(a, w.slice(0, tile.N), zeros) * (a_scale * left_scale)[:, None]
+        product = _product(a, w.slice(tile.N, tile.N), zeros)
+        mbarrier.arrive(ring.free.index(stage))
+        right += product * (a_scale * right_scale)[:, None]
+        stage, phase = _advance(stage, phase, tile)
+    return left, right, stage, phase
+
+
+@gluon.jit
+def _scales(
+    g: Gemm, tile: _Tile, expert: gl.tensor, source: gl.tensor, column: gl.tensor, k: gl.tensor
+) -> tuple[gl.tensor, ...]:
+    """The scales that change along the inner dimension: of the rows, and of each panel."""
+    rows = gl.full(source.shape, 1.0, gl.float32, source.type.layout)
+    left, right = gl.to_tensor(1.0), gl.to_tensor(1.0)
+    if g.a.GROUP:
+        rows = row_scale(g.a, source, k)
+    if g.w.SCALE_COLUMNS:
+        left = weight_scale(g.w, expert, 0, column, k)
+        if g.gate is not None:
+            right = weight_scale(g.w, expert, 1, column, k)
+        else:
+            right = weight_scale(g.w, expert, 0, column + tile.N, k)
+    return rows, left, right
+
+
+@gluon.jit
+def _take(
+    g: Gemm, ring: _Ring, stage: gl.tensor, phase: gl.tensor, ME: gl.constexpr
+) -> tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]:
+    mbarrier.wait(ring.full.index(stage), phase)
+    if g.fusion.GATHER:
+        hopper.fence_async_shared()  # cp.async wrote through another proxy than WGMMA reads
+    return ring.a.index(2 * stage + ME), ring.w.index(stage)
+
+
+@gluon.jit
+def _product(
+    a: gl.shared_memory_descriptor, panel: gl.shared_memory_descriptor, like: gl.tensor
+) -> gl.tensor:
+    product = hopper.warpgroup_mma(a, panel.permute((1, 0)), like, use_acc=False, is_async=True)
+    return hopper.warpgroup_mma_wait(0, deps=[product])
+
+
+@gluon.jit
+def _store(g: Gemm, values: gl.tensor, rows: gl.tensor, live: gl.tensor, column: gl.tensor) -> None:
+    """Store one panel's results, regrouped so that each thread writes 16 adjacent bytes."""
+    N: gl.constexpr = values.shape[1]
+    if g.out.GROUP and g.w.ROWS % N:
+        columns = column + gl.arange(0, N, gl.SliceLayout(0, values.type.layout))
+        values = gl.where((columns < g.w.ROWS)[None, :], values, 0.0)
+    values = to_stored(values, g.out, rows, live, column)
+
+    RUN: gl.constexpr = 128 // values.dtype.primitive_bitwidth
+    WIDE: gl.constexpr = gl.BlockedLayout([1, RUN], [32 * RUN // N, N // RUN], [4, 1], [1, 0])
+    rows = gl.convert_layout(gl.where(live, rows, -1), gl.SliceLayout(1, WIDE))
+    columns = column + gl.arange(0, N, gl.SliceLayout(0, WIDE))
+    write(g, rows, columns, gl.convert_layout(values, WIDE), rows >= 0)

@@ -1,0 +1,59 @@
+"""FP8 quantisation: of the input, once for each token, and of the up GEMM's tiles."""
+
+import torch
+import triton
+import triton.language as tl
+
+from metashuffle_kernels import limits
+from metashuffle_kernels.stages.launch import Launch, ceil_pow2, release_next, wait_for_previous
+from metashuffle_kernels.stages.operands import Rows, row_pointers
+
+_FP8_MAX = tl.constexpr(limits.FP8_MAX)
+_MIN_SCALE = tl.constexpr(limits.MIN_SCALE)
+
+
+def quantize(x: torch.Tensor, out: Rows, chained: bool) -> Launch:
+    """Quantise x [T, D] into `out`. It must not be a call's first launch: it overlaps the last."""
+    tokens, hidden = x.shape
+    block = ceil_pow2(hidden)
+    warps = min(max(block // 2048, 1), 16)
+    return Launch(_quantize_kernel, (tokens,), (x, out, hidden, block), chained, warps)
+
+
+@triton.jit
+def _quantize_kernel(
+    x: tl.tensor, out: Rows, D: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    release_next(CHAINED)
+    token = tl.program_id(0) + tl.arange(0, 1)
+    columns = tl.arange(0, BLOCK)[None, :]
+    values = tl.load(x + token.to(tl.int64)[:, None] * D + columns, columns < D, other=0.0)
+    values = to_stored(values.to(tl.float32), out, token, None, 0)
+    tl.store(row_pointers(out, token)[:, None] + columns, values, columns < D)
+    # x was ready before the routing began, so only the end of the kernel has to follow it.
+    if tl.program_id(0) == 0:
+        wait_for_previous(CHAINED)
+
+
+@triton.jit
+def to_stored(
+    values: tl.tensor, out: Rows, rows: tl.tensor, live: tl.tensor, column: tl.tensor
+) -> tl.tensor:
+    """Convert float32 `values` [rows, columns] to the type of `out`.
+
+    With dynamic scales the tile must be one whole group, which starts at `column`, with zeros past
+    the matrix's edge. The scales of its `live` rows are stored.
+    """
+    if out.scale is not None:
+        if out.SCALE_STRIDE:
+            scale = tl.maximum(tl.max(tl.abs(values), axis=1) * (1 / _FP8_MAX), _MIN_SCALE)
+            pointers = out.scale + rows * out.SCALE_STRIDE
+            if out.GROUP:
+                pointers = pointers + column // out.GROUP
+            tl.store(pointers, scale, live)
+            values = values * (1 / scale)[:, None]
+        else:
+            values = values * (1 / tl.maximum(tl.load(out.scale), _MIN_SCALE))
+            values = tl.where(values > _FP8_MAX, _FP8_MAX, values)
+            values = tl.where(values < -_FP8_MAX, -_FP8_MAX, values)
+    return values.to(out.data.dtype.element_ty)

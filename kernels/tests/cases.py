@@ -1,0 +1,121 @@
+"""Random layers, a float32 reference, and the tolerances. Shared by the kernel tests."""
+
+import torch
+
+import metashuffle_kernels as ms
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+FP8 = torch.float8_e4m3fn
+FP8_SCHEMES = ["fp8-channel", "fp8-block", "fp8-tensor"]
+PRECISIONS = ["bf16", "fp16", *FP8_SCHEMES]
+LLAMA4 = ms.Routing(1, scoring="sigmoid", weight_on_input=True)
+
+# The largest relative L2 error of any row. In FP8 the reference leaves activations unquantised.
+TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1.2e-2, "fp8": 9e-2}
+
+
+def dtype_of(precision):
+    return {"fp32": torch.float32, "fp16": torch.float16}.get(precision, torch.bfloat16)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(*shape, device=DEVICE).to(dtype)
+
+
+def random_weights(experts, hidden, width, precision):
+    """`precision` may also be "fp8-static", or "fp8-block64" for another block size."""
+    shapes = [(2, width, hidden), (1, hidden, width)]
+    if not precision.startswith("fp8"):
+        w13, w2 = (randn(experts, h * n, k) * k**-0.5 for h, n, k in shapes)
+        return ms.ExpertWeights(w13.to(dtype_of(precision)), w2.to(dtype_of(precision)))
+    size = int(precision.removeprefix("fp8-block") or 128) if "block" in precision else 128
+    values, scales = [], []
+    for halves, n, k in shapes:
+        shape = ()
+        if "channel" in precision:
+            shape = (halves * n, 1)
+        if "block" in precision:
+            shape = (halves * -(-n // size), -(-k // size))
+        values.append((randn(experts, halves * n, k) * 64).clamp(-448, 448).to(FP8))
+        scales.append((torch.rand(experts, *shape, device=DEVICE) + 0.5) * k**-0.5 / 64)
+    options = {} if size == 128 else {"block_shape": (size, size)}
+    if precision == "fp8-static":
+        options["input_scale"] = torch.tensor(6 / 448, device=DEVICE)
+        options["intermediate_scale"] = torch.tensor([40 / 448], device=DEVICE)
+    return ms.ExpertWeights(*values, *scales, **options)
+
+
+def quantize(w13, w2, precision):
+    """Float32 weights whose sizes are multiples of 128, in `precision`."""
+    if not precision.startswith("fp8"):
+        return ms.ExpertWeights(w13.to(dtype_of(precision)), w2.to(dtype_of(precision)))
+    values, scales = [], []
+    for w in (w13, w2):
+        experts, rows, columns = w.shape
+        blocks = {"fp8-tensor": (rows, columns), "fp8-channel": (1, columns)}
+        r, c = blocks.get(precision, (128, 128))
+        w = w.view(experts, rows // r, r, columns // c, c)
+        scale = w.abs().amax((2, 4), keepdim=True) / 448
+        values.append((w / scale).nan_to_num().view(experts, rows, columns).to(FP8))
+        scales.append(scale.flatten() if precision == "fp8-tensor" else scale[:, :, 0, :, 0])
+    return ms.ExpertWeights(*values, *scales)
+
+
+def dense_expert(weights, expert):
+    """The gate, up and down matrices in float32."""
+    matrices = [*weights.w13[expert].float().chunk(2), weights.w2[expert].float()]
+    if weights.w13_scale is None:
+        return matrices
+    s13, s2 = weights.w13_scale[expert], weights.w2_scale[expert]
+    scales = [s13, s13, s2] if s13.dim() == 0 else [*s13.chunk(2), s2]
+    for i, (w, s) in enumerate(zip(matrices, scales, strict=True)):
+        if s.dim() and s.shape != (len(w), 1):
+            rows, columns = weights.block_shape or (128, 128)
+            s = s.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: len(w), : w.shape[1]]
+        matrices[i] = w * s
+    return matrices
+
+
+def reference_routes(logits, routing):
+    logits = logits.float()
+    ids = logits.sort(dim=1, descending=True, stable=True).indices[:, : routing.top_k]
+    scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
+    scores = scores.gather(1, ids)
+    return ids, scores / scores.sum(1, keepdim=True) if routing.renormalize else scores
+
+
+def reference_experts(x, ids, scores, weights, weight_on_input=False, limit=None):
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert in ids[ids >= 0].unique().tolist():
+        rows, slots = (ids == expert).nonzero(as_tuple=True)
+        score = scores[rows, slots, None].float()
+        w_gate, w_up, w_down = dense_expert(weights, expert)
+        inputs = x[rows].float() * (score if weight_on_input else 1)
+        gate, up = inputs @ w_gate.T, inputs @ w_up.T
+        if limit is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        y = (torch.nn.functional.silu(gate) * up) @ w_down.T
+        out.index_add_(0, rows, y if weight_on_input else y * score)
+    return out
+
+
+def reference_moe(x, logits, weights, routing, limit=None):
+    routes = reference_routes(logits, routing)
+    return reference_experts(x, *routes, weights, routing.weight_on_input, limit)
+
+
+def worst_row(got, want):
+    """NaN if any value is. A row that should be zero must be exactly zero."""
+    assert got.shape == want.shape
+    return ((got.float() - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-30)).max().item()
+
+
+def assert_rows_close(got, want, precision):
+    assert worst_row(got, want) < TOLERANCE[precision.split("-")[0]]
+
+
+def poisoned(layer, x, dtype=None):
+    """Keyword arguments with an output and a workspace whose bytes are NaN in every float type."""
+    out = torch.full(x.shape, torch.nan, dtype=dtype or x.dtype, device=x.device)
+    size = layer.workspace_bytes(len(x))
+    return {"out": out, "workspace": torch.full((size,), 255, dtype=torch.uint8, device=x.device)}
