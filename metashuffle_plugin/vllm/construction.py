@@ -1,0 +1,66 @@
+"""Build one vLLM MoE layer on our experts, or else refuse it or leave it to vLLM."""
+
+from collections.abc import Callable
+
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
+
+from metashuffle_plugin.fallback import UnsupportedError, refuse_or_fall_back
+from metashuffle_plugin.vllm import hooks, translation
+from metashuffle_plugin.vllm.experts import MetaShuffleExperts, MetaShuffleRoutedExperts
+
+_OURS = (MetaShuffleExperts, MetaShuffleRoutedExperts)
+_FORMATS = "its weights are in a format other than BF16, FP16 or FP8 with FP8 activations"
+
+
+def build_layer(
+    layer: RoutedExperts, name: str, config: FusedMoEConfig, initialize: Callable[[], None]
+) -> None:
+    """Run `initialize`, which is vLLM's constructor for `layer`, with our experts on offer."""
+    before = [(target, dict(vars(target))) for target in (layer, config)]
+    reason = hooks.changed_internal() or _initialize_with_our_experts(layer, initialize)
+    if reason is None:
+        return
+    refuse_or_fall_back(name, reason, engine="vLLM")
+
+    # Undo the first attempt, so that the layer comes out exactly as it does without us.
+    for target, attributes in before:
+        vars(target).clear()
+        vars(target).update(attributes)
+    config.moe_backend = "auto"
+    initialize()
+
+
+def _initialize_with_our_experts(
+    layer: RoutedExperts, initialize: Callable[[], None]
+) -> str | None:
+    """Return None if the layer now runs on our experts, or else the reason why it does not."""
+
+    def choose(weight_key: QuantKey | None, activation_key: QuantKey | None) -> type:
+        if reason := translation.refusal(layer, weight_key, activation_key):
+            raise UnsupportedError(reason)
+        rule = translation.routing_rule(layer)
+        if rule is None or translation.needs_vllm_router(layer.moe_config):
+            return MetaShuffleExperts
+        return MetaShuffleRoutedExperts
+
+    try:
+        with hooks.redirect_oracles(choose, schemes=MetaShuffleExperts):
+            initialize()
+    except UnsupportedError as error:
+        return str(error)
+    except ValueError as error:
+        # The oracles of the other formats reject every backend that they do not know.
+        if hasattr(layer, "quant_method") or "backend" not in str(error):
+            raise
+        return f'{_FORMATS} (vLLM says: "{error}")'
+
+    method = type(layer.quant_method)
+    # Some formats pick a kernel without reading the backend's name.
+    if getattr(layer.quant_method, "experts_cls", None) not in _OURS:
+        return f"vLLM loads it with {method.__name__}, which picks its own kernel"
+    # A model's own method may hook further steps into the experts, which we would skip.
+    if not method.__module__.startswith("vllm.model_executor.layers."):
+        return f"the model runs its experts through its own {method.__name__}"
+    return None

@@ -1,0 +1,146 @@
+"""vLLM's two kinds of experts, each a thin shell around one `ms.MoELayer`."""
+
+import logging
+import time
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe import modular_kernel as mk
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+
+import metashuffle_kernels as ms
+from metashuffle_plugin.vllm import translation
+
+logger = logging.getLogger(__name__)
+
+_REPORTED_SECONDS = 0.1
+
+
+def _accept(*_: object) -> bool:
+    return True
+
+
+class _Experts(mk.FusedMoEExperts):
+    """What both kinds share: vLLM's questions, and the prepared layer."""
+
+    # vLLM offers us a layer only after `translation.refusal` has passed it.
+    _supports_current_device = staticmethod(_accept)
+    _supports_no_act_and_mul = staticmethod(_accept)
+    _supports_activation = staticmethod(_accept)
+    _supports_parallel_config = staticmethod(_accept)
+    _supports_routing_method = staticmethod(_accept)
+    _supports_router_logits_dtype = staticmethod(_accept)
+    _supports_quant_scheme = staticmethod(translation.is_supported_scheme)
+
+    expects_unquantized_inputs = True
+
+    _owner: RoutedExperts
+    _routing: ms.Routing
+    _router_dtype: torch.dtype
+    _prepared: ms.MoELayer | None = None
+    _prepared_for: tuple[torch.Tensor | None, ...] = (None, None, None)
+
+    @staticmethod
+    def activation_format() -> mk.FusedMoEActivationFormat:
+        return mk.FusedMoEActivationFormat.Standard
+
+    def _warm_up(self, owner: RoutedExperts, routing: ms.Routing, dtype: torch.dtype) -> None:
+        self._owner, self._routing, self._router_dtype = owner, routing, dtype
+        start = time.perf_counter()
+        # Not kept: during a reload, `owner` holds staging tensors that must be freed afterwards.
+        self._prepare()
+        seconds = time.perf_counter() - start
+        logger.log(
+            logging.INFO if seconds >= _REPORTED_SECONDS else logging.DEBUG,
+            "MetaShuffle warmed up %s in %.1f s; %s routes it.",
+            owner.layer_name,
+            seconds,
+            "MetaShuffle" if self.is_monolithic() else "vLLM",
+        )
+
+    def _prepare(self) -> ms.MoELayer:
+        return ms.MoELayer(
+            translation.expert_weights(self._owner, self.quant_config),
+            self._routing,
+            dtype=self.moe_config.in_dtype,
+            router_dtype=self._router_dtype,
+            activation=translation.activation(self.moe_config),
+            expert_map=self._owner.expert_map,
+            max_tokens=translation.max_tokens(self.moe_config),
+        )
+
+    def _layer(
+        self, w13: torch.Tensor, w2: torch.Tensor, expert_map: torch.Tensor | None
+    ) -> ms.MoELayer:
+        """The layer for the tensors of this call, prepared anew if vLLM has swapped any."""
+        old_w13, old_w2, old_map = self._prepared_for
+        if (
+            self._prepared is None
+            or w13 is not old_w13
+            or w2 is not old_w2
+            or expert_map is not old_map
+        ):
+            self._prepared, self._prepared_for = self._prepare(), (w13, w2, expert_map)
+        return self._prepared
+
+
+class MetaShuffleRoutedExperts(_Experts, mk.FusedMoEExpertsMonolithic):
+    """Takes the router's logits, and routes by itself."""
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        routing = translation.routing_rule(layer)
+        assert routing is not None, "this class is chosen only for a rule that we implement"
+        self._warm_up(layer, routing, self.moe_config.router_logits_dtype)
+
+    def apply(
+        self,
+        hidden_states: torch.Tensor,
+        w1: torch.Tensor,
+        w2: torch.Tensor,
+        router_logits: torch.Tensor,
+        expert_map: torch.Tensor | None,
+        **_known_at_load: Any,
+    ) -> torch.Tensor:
+        layer = self._layer(w1, w2, expert_map)
+        padding = get_moe_padding_mask(hidden_states.shape[0])
+        return layer(hidden_states, router_logits, padding_mask=padding)
+
+
+class MetaShuffleExperts(_Experts, mk.FusedMoEExpertsModular):
+    """Takes the ids and weights that vLLM's router chose."""
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        routing = ms.Routing(layer.top_k, weight_on_input=layer.apply_router_weight_on_input)
+        self._warm_up(layer, routing, torch.int32)
+
+    def router_weight_application(self) -> mk.RouterWeightApplication:
+        return mk.RouterWeightApplication.GEMM1
+
+    def finalize_weight_and_reduce_impl(self) -> mk.TopKWeightAndReduce:
+        return TopKWeightAndReduceNoOP()
+
+    def workspace_shapes(
+        self, tokens: int, _w13_rows: int, hidden: int, *_known_at_load: Any
+    ) -> tuple[tuple[int, ...], ...]:
+        """Ask for the second workspace only, since vLLM may put the output into the first."""
+        owner = self._owner
+        layer = self._prepared or self._layer(owner.w13_weight, owner.w2_weight, owner.expert_map)
+        elements = -(-layer.workspace_bytes(tokens) // self.moe_config.in_dtype.itemsize)
+        return (0,), (elements,), (tokens, hidden)
+
+    def apply(
+        self,
+        output: torch.Tensor,
+        hidden_states: torch.Tensor,
+        w1: torch.Tensor,
+        w2: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        expert_map: torch.Tensor | None,
+        workspace2: torch.Tensor,
+        **_known_at_load: Any,
+    ) -> None:
+        layer = self._layer(w1, w2, expert_map)
+        layer.experts(hidden_states, topk_ids, topk_weights, out=output, workspace=workspace2)
