@@ -38,7 +38,7 @@ def choose(
     top_k, item_bytes = problem.routing.top_k, problem.weight_dtype.itemsize
     if tokens <= 2:
         select = Shuffling(2, 1, bins_for(problem.experts), 1)
-        return Direct(select, Slicing(4, 128, 4), Slicing(8, 64, 4))
+        return Direct(select, Slicing(4, 64, 2, 2), Slicing(8, 64, 4, 1))
     block_m = choose_block_m(tokens * top_k / problem.global_experts, target)
     step = min(filter(None, (problem.scale_block[1], x_group)), default=0)
     up_shape = GemmShape(problem.width, problem.hidden, item_bytes, True, step, regular)

@@ -8,11 +8,11 @@ import triton.language as tl
 
 from metashuffle_kernels.limits import FP8
 from metashuffle_kernels.problem import Batch, Problem, scale_group
-from metashuffle_kernels.stages import combine, gemv, quantize, shuffle
+from metashuffle_kernels.stages import combine, dispatch, quantize, shuffle
 from metashuffle_kernels.stages.activation import as_gate
 from metashuffle_kernels.stages.fusion import Gemm, fuse
-from metashuffle_kernels.stages.gemm import grouped_gemm
-from metashuffle_kernels.stages.launch import Launch, cdiv
+from metashuffle_kernels.stages.gemv import Gemv
+from metashuffle_kernels.stages.launch import Launch, cdiv, constants
 from metashuffle_kernels.stages.operands import (
     Rows,
     Weights,
@@ -24,7 +24,7 @@ from metashuffle_kernels.stages.operands import (
 from metashuffle_kernels.stages.plan import TILE_FIELDS, Plan, max_tiles
 from metashuffle_kernels.stages.routing import Router, as_router
 from metashuffle_kernels.target import Target
-from metashuffle_kernels.tiling import Choice, Direct, Grouped, Tiling
+from metashuffle_kernels.tiling import Choice, Direct, Grouped
 from metashuffle_kernels.weights import ExpertWeights
 
 _ALIGNMENT = 128
@@ -54,14 +54,15 @@ def _direct(
     router, padding, routes = _routing(problem, batch, buffers)
     w13, w2 = _matrices(problem, weights)
     x, quantizing = _input(problem, weights, batch, buffers, chained)
-    h, gate = _intermediate(problem, weights, buffers, 0), as_gate(problem.activation)
+    h, out = _intermediate(problem, weights, buffers, 0), as_rows(dense(batch.out))
+    top_k, gate = problem.routing.top_k, as_gate(problem.activation)
+    up = Gemv(x, w13, h, routes, gate, *constants(top_k, on_input))
+    down = Gemv(h, w2, out, routes, None, *constants(top_k, not on_input))
     return [
         shuffle.select(router, len(batch.x), padding, routes, None, choice.select, chained),
         *quantizing,
-        gemv.up_gemv(x, w13, h, routes, on_input, gate, choice.up, chained),
-        gemv.down_gemv(
-            h, w2, as_rows(dense(batch.out)), routes, not on_input, choice.down, chained
-        ),
+        dispatch.gemv(up, choice.up, target),
+        dispatch.gemv(down, choice.down, target),
     ]
 
 
@@ -90,23 +91,14 @@ def _grouped(
             router, len(out), padding, routes, buffers["counts"], plan, choice.shuffle, chained
         ),
         *quantizing,
-        gemm(Gemm(x, w13, h, plan, up, as_gate(problem.activation)), choice.up, target),
-        gemm(Gemm(h, w2, as_rows(y), plan, down, None), choice.down, target),
+        dispatch.gemm(Gemm(x, w13, h, plan, up, as_gate(problem.activation)), choice.up, target),
+        dispatch.gemm(Gemm(h, w2, as_rows(y), plan, down, None), choice.down, target),
     ]
     if top_k > 1:
         launches.append(combine.combine(y, routes.ids, out, chained))
     elif any(cause is not None for cause in (batch.ids, batch.expert_map, batch.padding_mask)):
         launches.append(combine.clear_dropped(routes.ids, out, chained))
     return launches
-
-
-def gemm(g: Gemm, tiling: Tiling, target: Target) -> Launch:
-    if not tiling.pipelined:
-        return grouped_gemm(g, tiling, target.hopper)
-    # Gluon is experimental. If it fails to import, only the Hopper provider is lost.
-    from metashuffle_kernels.stages.pipelined_gemm import pipelined_gemm
-
-    return pipelined_gemm(g, tiling, target.sms, target.hopper)
 
 
 def _routing(

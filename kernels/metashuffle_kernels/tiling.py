@@ -17,7 +17,8 @@ class Slicing(NamedTuple):
 
     rows: int  # weight rows of one block; at most 32
     runs: int  # 16-byte pieces of each row in one step
-    warps: int
+    row_warps: int
+    run_warps: int
 
 
 class Tiling(NamedTuple):

@@ -3,10 +3,10 @@
 import torch
 import triton.language as tl
 
-from metashuffle_kernels import choices, pipeline
+from metashuffle_kernels import choices
 from metashuffle_kernels.options import Routing
 from metashuffle_kernels.providers.triton import kernel_refusal, on_device
-from metashuffle_kernels.stages import launch, shuffle
+from metashuffle_kernels.stages import dispatch, launch, shuffle
 from metashuffle_kernels.stages.fusion import Gemm, fuse
 from metashuffle_kernels.stages.gemm import tma_can_read
 from metashuffle_kernels.stages.operands import as_rows, as_weights, dense
@@ -74,4 +74,4 @@ def grouped_gemm(
     tiling = choices.choose_tiling(shape, block_m, target)
     planning = plan_groups(dense(sizes), rows, plan, target.hopper)
     with on_device(x.device):
-        launch.run([planning, pipeline.gemm(g, tiling, target)])
+        launch.run([planning, dispatch.gemm(g, tiling, target)])

@@ -1,5 +1,6 @@
 """The function between an expert's two GEMMs. A new one joins here and in options.ACTIVATIONS."""
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -8,6 +9,7 @@ import triton.language as tl
 from metashuffle_kernels.options import ACTIVATIONS, Activation
 from metashuffle_kernels.stages.launch import constants
 
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _SILU = tl.constexpr(ACTIVATIONS.index("silu"))
 
 
@@ -27,4 +29,6 @@ def activate(gate: tl.tensor, up: tl.tensor, rule: Gate) -> tl.tensor:
         gate = tl.where(gate > rule.LIMIT, rule.LIMIT, gate)
         up = tl.where(up > rule.LIMIT, rule.LIMIT, tl.where(up < -rule.LIMIT, -rule.LIMIT, up))
     tl.static_assert(rule.KIND == _SILU)
-    return gate / (1 + tl.exp(-gate)) * up
+    # The sigmoid as a squared reciprocal root, which takes half the instructions of a division.
+    root = tl.rsqrt(1 + tl.exp2(gate * -_LOG2_E))
+    return gate * root * root * up

@@ -68,19 +68,21 @@ def row_factor(g: Gemm, position: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finish(
-    g: Gemm,
-    product: tl.tensor,
-    factor: tl.tensor,
-    expert: tl.tensor,
-    half: tl.constexpr,
-    columns: tl.tensor,
-) -> tl.tensor:
-    """Apply to `product` [rows, columns] the factors that the inner loop left out."""
+def column_factor(g: Gemm, expert: tl.tensor, half: tl.constexpr, columns: tl.tensor) -> tl.tensor:
+    """What multiplies a whole column of the product: the weights' channel or tensor scale."""
+    factor = (columns * 0 + 1).to(tl.float32)
     if g.w.scale is not None and not g.w.SCALE_COLUMNS:
-        product *= weight_scale(g.w, expert, half, columns[None, :], 0)
+        factor *= weight_scale(g.w, expert, half, columns, 0)
+    return factor
+
+
+@triton.jit
+def finish(g: Gemm, product: tl.tensor, by_row: tl.tensor, by_column: tl.tensor) -> tl.tensor:
+    """Apply `row_factor` and `column_factor` to `product`, where they are not simply 1."""
+    if g.w.scale is not None and not g.w.SCALE_COLUMNS:
+        product *= by_column[None, :]
     if g.fusion.WEIGHTED or (g.a.scale is not None and not g.a.GROUP):
-        product *= factor[:, None]
+        product *= by_row[:, None]
     return product
 
 

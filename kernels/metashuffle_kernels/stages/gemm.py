@@ -10,6 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from metashuffle_kernels.stages.activation import activate
 from metashuffle_kernels.stages.fusion import (
     Gemm,
+    column_factor,
     finish,
     row_factor,
     source_rows,
@@ -83,7 +84,8 @@ def _grouped_gemm_kernel(
     column = column_tile * tile.N
     columns = column + tl.arange(0, tile.N)
     source, target = source_rows(g, position, live), target_rows(g, position, live)
-    factor = row_factor(g, position, live)
+    by_row, by_column = row_factor(g, position, live), column_factor(g, expert, 0, columns)
+    by_up_column = column_factor(g, expert, 1, columns) if g.gate is not None else None
 
     shape: tl.constexpr = (tile.N, g.plan.BLOCK_M) if tile.SWAP else (g.plan.BLOCK_M, tile.N)
     acc, acc_up = tl.zeros(shape, tl.float32), tl.zeros(shape, tl.float32)
@@ -97,9 +99,9 @@ def _grouped_gemm_kernel(
         if g.gate is not None:
             acc_up = _step(g, w_map, tile, acc_up, a, a_scale, expert, 1, column, k)
 
-    values = finish(g, acc.T if tile.SWAP else acc, factor, expert, 0, columns)
+    values = finish(g, acc.T if tile.SWAP else acc, by_row, by_column)
     if g.gate is not None:
-        up = finish(g, acc_up.T if tile.SWAP else acc_up, factor, expert, 1, columns)
+        up = finish(g, acc_up.T if tile.SWAP else acc_up, by_row, by_up_column)
         values = activate(values, up, g.gate)
     values = tl.where((columns < g.w.ROWS)[None, :], values, 0.0)
     write(g, target, columns, to_stored(values, g.out, target, live, column), live)

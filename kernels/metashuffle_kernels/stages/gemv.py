@@ -6,15 +6,17 @@ quantised activations. The down kernel sums a token's routes itself.
 
 A weight tile is [rows, runs, RUN]: a *run* is what a thread loads at once and sums by itself, so
 threads exchange nothing before the end. Each tile is loaded one step ahead of its use.
+
+This is the body of both kernels; `gemv_portable` and `gemv_hopper` give it its axes.
 """
 
-import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from metashuffle_kernels.stages.activation import Gate, activate
-from metashuffle_kernels.stages.launch import Launch, cdiv, release_next, wait_for_previous
+from metashuffle_kernels.stages.launch import release_next, wait_for_previous
 from metashuffle_kernels.stages.operands import (
     Rows,
     Weights,
@@ -25,137 +27,127 @@ from metashuffle_kernels.stages.operands import (
 )
 from metashuffle_kernels.stages.quantize import to_stored
 from metashuffle_kernels.stages.shuffle import Routes
-from metashuffle_kernels.tiling import Slicing
 
 
-def up_gemv(
-    x: Rows,
-    w: Weights,
-    out: Rows,
-    routes: Routes,
-    weighted: bool,
-    gate: Gate,
-    how: Slicing,
-    chained: bool,
-) -> Launch:
-    """out[route] = activation(w13[its expert] @ x[its token]), for the kept routes."""
-    grid = (routes.ids.numel() * cdiv(w.ROWS.value, how.rows),)
-    args = (x, w, out, routes, gate, routes.ids.shape[1], weighted, *_tile(w, how))
-    return Launch(_up_gemv_kernel, grid, args, chained, how.warps)
+class Gemv(NamedTuple):
+    """Up, with a gate: out[route] = activation(w[its expert] @ a[its token]) for the kept routes.
 
+    Down, without: out[token] = the sum of w[expert] @ a[route] over the token's kept routes.
+    """
 
-def down_gemv(
-    h: Rows, w: Weights, out: Rows, routes: Routes, weighted: bool, how: Slicing, chained: bool
-) -> Launch:
-    """out[token] = the sum of w2[expert] @ h[route] over its kept routes. It follows `up_gemv`."""
-    tokens, top_k = routes.ids.shape
-    grid = (tokens * cdiv(w.ROWS.value, how.rows),)
-    args = (h, w, out, routes, top_k, weighted, *_tile(w, how))
-    return Launch(_down_gemv_kernel, grid, args, chained, how.warps)
-
-
-def _tile(w: Weights, how: Slicing) -> tuple[int, int, int]:
-    run = math.gcd(16 // w.data.itemsize, w.COLUMNS.value)
-    return how.rows, how.runs, run
+    a: Rows
+    w: Weights
+    out: Rows
+    routes: Routes
+    gate: Gate | None
+    TOP_K: tl.constexpr
+    WEIGHTED: tl.constexpr  # multiply by the routing weight, ahead of any activation
 
 
 @triton.jit
-def _up_gemv_kernel(
-    x: Rows,
-    w: Weights,
-    out: Rows,
-    routes: Routes,
-    gate: Gate,
-    TOP_K: tl.constexpr,
-    WEIGHTED: tl.constexpr,
-    ROWS: tl.constexpr,
-    RUNS: tl.constexpr,
-    RUN: tl.constexpr,
+def multiply(
+    g: Gemv, rows: tl.tensor, runs: tl.tensor, run: tl.tensor, CHAINED: tl.constexpr
+) -> None:
+    """One block's work. The three tensors count from 0 along one axis each of a weight tile."""
+    SLICES: tl.constexpr = (g.w.ROWS + rows.shape[0] - 1) // rows.shape[0]
+    vector, row = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * rows.shape[0]
+    rows, columns = rows + row, runs * run.shape[2]
+    if g.gate is not None:
+        _up(g, vector, row, rows, columns, run, CHAINED)
+    else:
+        _down(g, vector, row, rows, columns, run, CHAINED)
+
+
+@triton.jit
+def _up(
+    g: Gemv,
+    route: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    run: tl.tensor,
     CHAINED: tl.constexpr,
 ) -> None:
-    route, row, rows = _slice(w, ROWS)
+    STEP: tl.constexpr = columns.shape[1] * run.shape[2]
     wait_for_previous(CHAINED)
     release_next(CHAINED)
-    expert = tl.load(routes.ids + route)
-    if expert < 0:
-        return
-    weight = tl.load(routes.weights + route) if WEIGHTED else 1.0
-    columns = tl.arange(0, RUNS)[None, :, None] * RUN
-    next_gate = _load_weights(w, expert, 0, rows, columns, columns < w.COLUMNS, RUN)
-    next_up = _load_weights(w, expert, 1, rows, columns, columns < w.COLUMNS, RUN)
-    gates, ups = tl.zeros([ROWS, RUNS, 1], tl.float32), tl.zeros([ROWS, RUNS, 1], tl.float32)
-    for first in range(0, w.COLUMNS, RUNS * RUN):
-        w_gate, w_up, here = next_gate, next_up, columns + first
-        ahead, inside = here + RUNS * RUN, here < w.COLUMNS
-        next_gate = _load_weights(w, expert, 0, rows, ahead, ahead < w.COLUMNS, RUN)
-        next_up = _load_weights(w, expert, 1, rows, ahead, ahead < w.COLUMNS, RUN)
-        values = _load_vector(x, route // TOP_K, here, inside, RUN)
-        here = tl.where(inside, here, 0)
-        gates += _block_scaled(w, expert, 0, row, here, _dot(w_gate, values))
-        ups += _block_scaled(w, expert, 1, row, here, _dot(w_up, values))
+    expert = tl.load(g.routes.ids + route)
+    weight = tl.load(g.routes.weights + route) if g.WEIGHTED else 1.0
+    if expert >= 0:
+        w_gate = _load_weights(g.w, expert, 0, rows, columns, run, columns < g.w.COLUMNS)
+        w_up = _load_weights(g.w, expert, 1, rows, columns, run, columns < g.w.COLUMNS)
+        gate_scale = _channel_scale(g.w, expert, 0, rows)
+        up_scale = _channel_scale(g.w, expert, 1, rows)
+        gate, up = _zeros(rows, columns), _zeros(rows, columns)
+        for first in range(0, g.w.COLUMNS, STEP):
+            here, ahead = columns + first, columns + first + STEP
+            values = _load_vector(g.a, route // g.TOP_K, here, run, here < g.w.COLUMNS)
+            next_gate = _load_weights(g.w, expert, 0, rows, ahead, run, ahead < g.w.COLUMNS)
+            next_up = _load_weights(g.w, expert, 1, rows, ahead, run, ahead < g.w.COLUMNS)
+            here = tl.where(here < g.w.COLUMNS, here, 0)
+            gate += _dot(w_gate, values) * _block_scale(g.w, expert, 0, row, here)
+            up += _dot(w_up, values) * _block_scale(g.w, expert, 1, row, here)
+            w_gate, w_up = next_gate, next_up
 
-    gates, ups = tl.sum(gates, axis=1, keep_dims=True), tl.sum(ups, axis=1, keep_dims=True)
-    gates = _channel_scaled(w, expert, 0, rows, gates) * weight
-    ups = _channel_scaled(w, expert, 1, rows, ups) * weight
-    values = to_stored(activate(gates, ups, gate), out, route, None, 0)
-    tl.store(row_pointers(out, route) + rows, values, rows < w.ROWS)
+        gate = tl.sum(gate, axis=1, keep_dims=True) * (gate_scale * weight)
+        up = tl.sum(up, axis=1, keep_dims=True) * (up_scale * weight)
+        _store(g, route, rows, activate(gate, up, g.gate))
 
 
 @triton.jit
-def _down_gemv_kernel(
-    h: Rows,
-    w: Weights,
-    out: Rows,
-    routes: Routes,
-    TOP_K: tl.constexpr,
-    WEIGHTED: tl.constexpr,
-    ROWS: tl.constexpr,
-    RUNS: tl.constexpr,
-    RUN: tl.constexpr,
+def _down(
+    g: Gemv,
+    token: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    inner: tl.tensor,
+    run: tl.tensor,
     CHAINED: tl.constexpr,
 ) -> None:
-    # The inner dimension is the token's K experts, one after the other.
-    token, row, rows = _slice(w, ROWS)
-    inner = tl.arange(0, RUNS)[None, :, None] * RUN
+    """The inner dimension is the token's K experts, one after the other."""
+    STEP: tl.constexpr = inner.shape[1] * run.shape[2]
     # The up kernel has waited for the routes, so weights can be on their way while it runs.
-    route, columns, expert = _locate(w, routes, token, inner, TOP_K)
-    tile = _load_weights(w, expert, 0, rows, columns, expert >= 0, RUN)
+    route, columns, kept, tile, factor = _fetch(g, token, row, rows, inner, run)
     wait_for_previous(CHAINED)
     release_next(CHAINED)
 
-    sums = tl.zeros([ROWS, RUNS, 1], tl.float32)
-    for first in range(0, TOP_K * w.COLUMNS, RUNS * RUN):
-        ahead = _locate(w, routes, token, inner + first + RUNS * RUN, TOP_K)
-        next_tile = _load_weights(w, ahead[2], 0, rows, ahead[1], ahead[2] >= 0, RUN)
-        kept, expert = expert >= 0, tl.maximum(expert, 0)
-        terms = _dot(tile, _load_vector(h, route, columns, kept, RUN))
-        terms = _channel_scaled(w, expert, 0, rows, terms)
-        terms = _block_scaled(w, expert, 0, row, columns, terms)
-        if WEIGHTED:
-            terms *= tl.load(routes.weights + route)
-        sums += tl.where(kept, terms, 0.0)
-        tile = next_tile
-        route, columns, expert = ahead
-    values = to_stored(tl.sum(sums, axis=1, keep_dims=True), out, token, None, 0)
-    tl.store(row_pointers(out, token) + rows, values, rows < w.ROWS)
+    sums = _zeros(rows, inner)
+    for first in range(0, g.TOP_K * g.w.COLUMNS, STEP):
+        values = _load_vector(g.a, route, columns, run, kept)
+        ahead = _fetch(g, token, row, rows, inner + first + STEP, run)
+        sums += tl.where(kept, _dot(tile, values) * factor, 0.0)
+        route, columns, kept, tile, factor = ahead
+    _store(g, token, rows, tl.sum(sums, axis=1, keep_dims=True))
 
 
 @triton.jit
-def _slice(w: Weights, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This block's vector, its first weight row, and all its weight rows as [ROWS, 1, 1]."""
-    SLICES: tl.constexpr = (w.ROWS + ROWS - 1) // ROWS
-    row = tl.program_id(0) % SLICES * ROWS
-    return tl.program_id(0) // SLICES, row, row + tl.arange(0, ROWS)[:, None, None]
+def _fetch(
+    g: Gemv, token: tl.tensor, row: tl.tensor, rows: tl.tensor, inner: tl.tensor, run: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """For the runs at `inner`: their route and column, whether they count, weights and factors."""
+    slot = inner // g.w.COLUMNS
+    route, columns = token * g.TOP_K + tl.minimum(slot, g.TOP_K - 1), inner - slot * g.w.COLUMNS
+    expert = tl.load(g.routes.ids + route, slot < g.TOP_K, other=-1)
+    kept, expert = expert >= 0, tl.maximum(expert, 0)
+    tile = _load_weights(g.w, expert, 0, rows, columns, run, kept)
+    factor = _channel_scale(g.w, expert, 0, rows) * _block_scale(g.w, expert, 0, row, columns)
+    if g.WEIGHTED:
+        factor *= tl.load(g.routes.weights + route)
+    return route, columns, kept, tile, factor
 
 
 @triton.jit
-def _locate(
-    w: Weights, routes: Routes, token: tl.tensor, inner: tl.tensor, TOP_K: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The route, column and expert at each offset into the inner dimension; -1 past its end."""
-    slot = inner // w.COLUMNS
-    route = token * TOP_K + tl.minimum(slot, TOP_K - 1)
-    return route, inner - slot * w.COLUMNS, tl.load(routes.ids + route, slot < TOP_K, other=-1)
+def _zeros(rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """[rows, runs, 1], made from the axes so that it inherits their layout."""
+    return ((rows + columns) * 0).to(tl.float32)
+
+
+@triton.jit
+def _store(g: Gemv, vector: tl.tensor, rows: tl.tensor, values: tl.tensor) -> None:
+    values = to_stored(values, g.out, vector, None, 0)
+    # Axes of length 1 would still hold a run's worth of copies, and store each of them.
+    rows, values = tl.max(tl.max(rows, axis=2), axis=1), tl.sum(tl.sum(values, axis=2), axis=1)
+    tl.store(row_pointers(g.out, vector) + rows, values, rows < g.w.ROWS)
 
 
 @triton.jit
@@ -165,21 +157,20 @@ def _load_weights(
     half: tl.constexpr,
     rows: tl.tensor,
     columns: tl.tensor,
+    run: tl.tensor,
     mask: tl.tensor,
-    RUN: tl.constexpr,
 ) -> tl.tensor:
-    pointers = weight_pointers(w, expert, half, tl.minimum(rows, w.ROWS - 1)) + columns
-    return tl.load(pointers + tl.arange(0, RUN)[None, None, :], mask, other=0.0)
+    pointers = weight_pointers(w, expert, half, tl.minimum(rows, w.ROWS - 1))
+    return tl.load(pointers + columns + run, mask, other=0.0)
 
 
 @triton.jit
 def _load_vector(
-    v: Rows, row: tl.tensor, columns: tl.tensor, mask: tl.tensor, RUN: tl.constexpr
+    a: Rows, row: tl.tensor, columns: tl.tensor, run: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    pointers = row_pointers(v, row) + columns + tl.arange(0, RUN)[None, None, :]
-    values = tl.load(pointers, mask, other=0.0).to(tl.float32)
-    if v.scale is not None:
-        values *= row_scale(v, row, tl.where(mask, columns, 0))
+    values = tl.load(row_pointers(a, row) + columns + run, mask, other=0.0).to(tl.float32)
+    if a.scale is not None:
+        values *= row_scale(a, row, tl.where(mask, columns, 0))
     return values
 
 
@@ -189,25 +180,14 @@ def _dot(tile: tl.tensor, values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _block_scaled(
-    w: Weights,
-    expert: tl.tensor,
-    half: tl.constexpr,
-    row: tl.tensor,
-    columns: tl.tensor,
-    terms: tl.tensor,
+def _block_scale(
+    w: Weights, expert: tl.tensor, half: tl.constexpr, row: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
-    """A slice's rows lie in one scale block, so its first `row` stands for them all."""
-    if w.SCALE_COLUMNS:
-        tl.static_assert(terms.shape[0] <= w.SCALE_ROWS)
-        terms *= weight_scale(w, expert, half, row, columns)
-    return terms
+    """A block's rows lie in one scale block, so its first `row` stands for them all."""
+    return weight_scale(w, expert, half, row, columns) if w.SCALE_COLUMNS else 1.0
 
 
 @triton.jit
-def _channel_scaled(
-    w: Weights, expert: tl.tensor, half: tl.constexpr, rows: tl.tensor, terms: tl.tensor
-) -> tl.tensor:
-    if w.scale is not None and not w.SCALE_COLUMNS:
-        terms *= weight_scale(w, expert, half, rows, 0)
-    return terms
+def _channel_scale(w: Weights, expert: tl.tensor, half: tl.constexpr, rows: tl.tensor) -> tl.tensor:
+    by_row: tl.constexpr = w.scale is not None and not w.SCALE_COLUMNS
+    return weight_scale(w, expert, half, rows, 0) if by_row else 1.0

@@ -25,6 +25,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from metashuffle_kernels.stages.activation import activate
 from metashuffle_kernels.stages.fusion import (
     Gemm,
+    column_factor,
     finish,
     row_factor,
     source_rows,
@@ -45,6 +46,10 @@ from metashuffle_kernels.tiling import Tiling
 
 _ROWS = gl.constexpr(64)  # of one consumer
 _THREADS = gl.constexpr(128)  # of one warpgroup
+
+# Triton 3.8 renamed these two, and 3.9 dropped the old name.
+_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 class _Tile(NamedTuple):
@@ -160,20 +165,16 @@ def _produce(
             else:
                 mbarrier.expect(full, (2 * tile.N + _ROWS) * ROW_BYTES, pred=rows <= _ROWS)
                 mbarrier.expect(full, (2 * tile.N + 2 * _ROWS) * ROW_BYTES, pred=rows > _ROWS)
-            tma.async_copy_global_to_shared(w_map, [w_row, k], full, panels.slice(0, tile.N))
-            tma.async_copy_global_to_shared(
-                w_map, [second_panel, k], full, panels.slice(tile.N, tile.N)
-            )
+            _tma_load(w_map, [w_row, k], full, panels.slice(0, tile.N))
+            _tma_load(w_map, [second_panel, k], full, panels.slice(tile.N, tile.N))
             if a_map is None:
                 _gather(g, a_upper, upper, lane < rows, k + inner)
                 if rows > _ROWS:
                     _gather(g, a_lower, lower, _ROWS + lane < rows, k + inner)
                 async_copy.mbarrier_arrive(full, increment_count=False)
             else:
-                tma.async_copy_global_to_shared(a_map, [first, k], full, a_upper)
-                tma.async_copy_global_to_shared(
-                    a_map, [first + _ROWS, k], full, a_lower, pred=rows > _ROWS
-                )
+                _tma_load(a_map, [first, k], full, a_upper)
+                _tma_load(a_map, [first + _ROWS, k], full, a_lower, pred=rows > _ROWS)
             stage, phase = _advance(stage, phase, tile)
 
 
@@ -184,7 +185,7 @@ def _gather(
     pointers, mask = row_pointers(g.a, rows)[:, None] + inner, live[:, None]
     if g.w.COLUMNS % inner.shape[1]:
         mask = mask & (inner < g.w.COLUMNS)
-    async_copy.async_copy_global_to_shared(buffer, pointers, mask)
+    _copy_async(buffer, pointers, mask)
 
 
 @gluon.constexpr_function
@@ -194,8 +195,6 @@ def _sums_layout(columns: int, item_bytes: int) -> gl.NVMMADistributedLayout:
 
 @gluon.jit
 def _consume(g: Gemm, ring: _Ring, tile: _Tile, tile_count: gl.tensor, ME: gl.constexpr) -> None:
-    SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
-    lane = ME * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, SUMS))
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
     ahead = _work(g, tile, tile_count, gl.program_id(0))
     for work in range(gl.program_id(0), tile_count * tile.COLUMN_TILES, gl.num_programs(0)):
@@ -207,25 +206,52 @@ def _consume(g: Gemm, ring: _Ring, tile: _Tile, tile_count: gl.tensor, ME: gl.co
                 mbarrier.arrive(ring.free.index(stage))
                 stage, phase = _advance(stage, phase, tile)
         else:
-            position, live = first + lane, lane < rows
-            factor, target = row_factor(g, position, live), target_rows(g, position, live)
-            if g.a.GROUP or g.w.SCALE_COLUMNS or (g.fusion.PRECISE and g.w.scale is not None):
-                source = source_rows(g, position, live)
-                left, right, stage, phase = _multiply_in_steps(
-                    g, ring, tile, stage, phase, expert, source, column, ME
-                )
-            else:
-                left, right, stage, phase = _multiply(g, ring, tile, stage, phase, ME)
+            stage, phase = _compute(g, ring, tile, stage, phase, expert, first, rows, column, ME)
 
-            columns = column + gl.arange(0, tile.N, gl.SliceLayout(0, SUMS))
-            left = finish(g, left, factor, expert, 0, columns)
-            if g.gate is not None:
-                values = activate(left, finish(g, right, factor, expert, 1, columns), g.gate)
-                _store(g, values, target, live, column)
-            else:
-                _store(g, left, target, live, column)
-                right = finish(g, right, factor, expert, 0, columns + tile.N)
-                _store(g, right, target, live, column + tile.N)
+
+@gluon.jit
+def _compute(
+    g: Gemm,
+    ring: _Ring,
+    tile: _Tile,
+    stage: gl.tensor,
+    phase: gl.tensor,
+    expert: gl.tensor,
+    first: gl.tensor,
+    rows: gl.tensor,
+    column: gl.tensor,
+    ME: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """This consumer's rows of one tile. Returns its place in the ring afterwards."""
+    SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
+    lane = gl.arange(0, _ROWS, gl.SliceLayout(1, SUMS)) + ME * _ROWS
+    position, live = first + lane, lane < rows
+    # What the epilogue needs is requested now, the column factors at one register for a panel.
+    factor, target = row_factor(g, position, live), target_rows(g, position, live)
+    columns = column + gl.arange(0, tile.N, gl.BlockedLayout([1], [32], [4], [0]))
+    left_factor = column_factor(g, expert, 0, columns)
+    if g.gate is not None:
+        right_factor = column_factor(g, expert, 1, columns)
+    else:
+        right_factor = column_factor(g, expert, 0, columns + tile.N)
+
+    if g.a.GROUP or g.w.SCALE_COLUMNS or (g.fusion.PRECISE and g.w.scale is not None):
+        source = source_rows(g, position, live)
+        left, right, stage, phase = _multiply_in_steps(
+            g, ring, tile, stage, phase, expert, source, column, ME
+        )
+    else:
+        left, right, stage, phase = _multiply(g, ring, tile, stage, phase, ME)
+
+    left = finish(g, left, factor, gl.convert_layout(left_factor, gl.SliceLayout(0, SUMS)))
+    if g.gate is None:
+        _store(g, left, target, live, column)
+    right = finish(g, right, factor, gl.convert_layout(right_factor, gl.SliceLayout(0, SUMS)))
+    if g.gate is None:
+        _store(g, right, target, live, column + tile.N)
+    else:
+        _store(g, activate(left, right, g.gate), target, live, column)
+    return stage, phase
 
 
 @gluon.jit
@@ -237,7 +263,7 @@ def _multiply(
     acc = hopper.warpgroup_mma_init(acc)
     previous = stage
     for k in range(0, g.w.COLUMNS, tile.K):
-        a, w = _take(g, ring, stage, phase, ME)
+        a, w = _take(ring, stage, phase, ME)
         acc = hopper.warpgroup_mma(a, w.permute((1, 0)), acc, is_async=True)
         acc = _keep_one_in_flight(acc)
         mbarrier.arrive(ring.free.index(previous), pred=k > 0)
@@ -271,14 +297,15 @@ def _multiply_in_steps(
     """Both panels' sums, with each stage's FP8 product scaled and added in float32."""
     SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
     zeros = gl.zeros([_ROWS, tile.N], gl.float32, SUMS)
-    left, right = zeros, zeros
+    left, right, product = zeros, zeros, zeros
     ahead = _scales(g, tile, expert, source, column, gl.to_tensor(0))
     for k in range(0, g.w.COLUMNS, tile.K):
         a_scale, left_scale, right_scale = ahead
         ahead = _scales(g, tile, expert, source, column, gl.minimum(k + tile.K, g.w.COLUMNS - 1))
-        a, w = _take(g, ring, stage, phase, ME)
-        left += _product(a, w.slice(0, tile.N), zeros) * (a_scale * left_scale)[:, None]
-        product = _product(a, w.slice(tile.N, tile.N), zeros)
+        a, w = _take(ring, stage, phase, ME)
+        product = _product(a, w.slice(0, tile.N), product)
+        left += product * (a_scale * left_scale)[:, None]
+        product = _product(a, w.slice(tile.N, tile.N), product)
         mbarrier.arrive(ring.free.index(stage))
         right += product * (a_scale * right_scale)[:, None]
         stage, phase = _advance(stage, phase, tile)
@@ -305,11 +332,9 @@ def _scales(
 
 @gluon.jit
 def _take(
-    g: Gemm, ring: _Ring, stage: gl.tensor, phase: gl.tensor, ME: gl.constexpr
+    ring: _Ring, stage: gl.tensor, phase: gl.tensor, ME: gl.constexpr
 ) -> tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]:
     mbarrier.wait(ring.full.index(stage), phase)
-    if g.fusion.GATHER:
-        hopper.fence_async_shared()  # cp.async wrote through another proxy than WGMMA reads
     return ring.a.index(2 * stage + ME), ring.w.index(stage)
 
 
