@@ -1,0 +1,181 @@
+"""vLLM's own MoE blocks, loaded from checkpoints, give the right output on our experts."""
+
+import dataclasses
+import gc
+import weakref
+
+import pytest
+import torch
+from checkpoints import Model, write_checkpoint
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import get_model_loader, reload
+from vllm_blocks import (
+    DEVICE,
+    Loaded,
+    assert_rows_match,
+    bare_layer,
+    engine_config,
+    forward_pass,
+    routed_output,
+)
+
+pytestmark = pytest.mark.usefixtures("single_rank")
+
+FUSED, GIVEN_IDS = "MetaShuffleRoutedExperts", "MetaShuffleExperts"
+LLAMA4 = Model("llama4", top_k=1)
+QWEN3 = Model("qwen3")
+DEEPSEEK = Model("deepseek")
+
+
+def load(model, folder, **options):
+    return Loaded.load(model, engine_config(write_checkpoint(model, folder), **options))
+
+
+def case(model, precision, experts_class, *marks):
+    model = dataclasses.replace(model, precision=precision)
+    return pytest.param(model, experts_class, marks=marks, id=f"{model.family}-{precision}")
+
+
+@pytest.mark.parametrize(
+    ("model", "experts_class"),
+    [
+        case(LLAMA4, "bf16", FUSED),
+        case(LLAMA4, "channel", FUSED),
+        case(QWEN3, "bf16", FUSED),
+        case(QWEN3, "block", FUSED),
+        case(Model("mixtral"), "bf16", FUSED),
+        case(DEEPSEEK, "bf16", GIVEN_IDS),
+        case(DEEPSEEK, "block", GIVEN_IDS),
+        # vLLM needs a CUDA kernel of its own to load per-tensor scales.
+        case(QWEN3, "static", FUSED, pytest.mark.gpu),
+        case(QWEN3, "modelopt", FUSED, pytest.mark.gpu),
+    ],
+)
+def test_block_matches_its_checkpoint(model, experts_class, tmp_path):
+    loaded = load(model, tmp_path)
+    assert loaded.experts_class == experts_class
+    for count in (1, 5, 70):
+        x = loaded.tokens(count)
+        loaded.assert_right(x, loaded(x))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({"quantization": "fp8"}, marks=pytest.mark.gpu, id="per-tensor"),
+        pytest.param(
+            {"quantization": "online", "quantization_config": {"moe": "fp8_per_block"}},
+            id="per-block",
+        ),
+    ],
+)
+def test_online_quantization(options, tmp_path):
+    loaded = load(QWEN3, tmp_path, **options)
+    assert loaded.experts_class == FUSED
+    assert loaded.routed_experts.w13_weight.dtype == torch.float8_e4m3fn
+    x = loaded.tokens(70)
+    loaded.assert_right(x, loaded(x), fp8=True)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [dataclasses.replace(LLAMA4, precision="channel"), DEEPSEEK],
+    ids=lambda model: model.family,
+)
+def test_triton_kernels_serve_the_block_and_say_so(model, tmp_path, monkeypatch, vllm_log):
+    monkeypatch.setenv("METASHUFFLE_PROVIDER", "triton")
+    # A shape of its own, because the provider is announced once for each.
+    loaded = load(dataclasses.replace(model, width=128), tmp_path)
+    assert any("provider triton" in line for line in vllm_log)
+    for count in (2, 20):
+        x = loaded.tokens(count)
+        loaded.assert_right(x, loaded(x))
+
+
+def test_vllm_routes_when_it_records_the_routes(tmp_path):
+    """With Llama 4, this also shows that given weights scale the input, and only once."""
+    config = engine_config(write_checkpoint(LLAMA4, tmp_path))
+    config.aux_output_config.enable_return_routed_experts = True
+    loaded = Loaded.load(LLAMA4, config)
+    assert loaded.experts_class == GIVEN_IDS
+    x = loaded.tokens(70)
+    loaded.assert_right(x, loaded(x))
+
+
+def test_padding_rows_give_zeros_and_touch_no_other_row(tmp_path):
+    loaded = load(QWEN3, tmp_path)
+    x = loaded.tokens(8)
+    x[5:] = torch.nan
+    output = loaded(x, is_padding=torch.arange(8, device=DEVICE) >= 5)
+    loaded.assert_right(x[:5], output[:5])
+    assert not output[5:].any()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "block"])
+def test_reloaded_weights_are_served_and_no_copy_stays(precision, tmp_path):
+    model = dataclasses.replace(QWEN3, precision=precision)
+    loaded = load(model, tmp_path / "first")
+    x = loaded.tokens(20)
+    loaded(x)
+
+    staged = []
+    method = loaded.routed_experts.quant_method
+    process = method.process_weights_after_loading
+    method.process_weights_after_loading = lambda layer: (
+        staged.append(weakref.ref(layer.w13_weight)),
+        process(layer),
+    )
+    loaded.model = dataclasses.replace(model, seed=1)
+    source = engine_config(write_checkpoint(loaded.model, tmp_path / "second"))
+    weights = get_model_loader(source.load_config).get_all_weights(
+        source.model_config, loaded.module
+    )
+    with set_current_vllm_config(loaded.config):
+        reload.initialize_layerwise_reload(loaded.module)
+        loaded.module.load_weights(weights)
+        reload.finalize_layerwise_reload(loaded.module, loaded.config.model_config)
+
+    gc.collect()
+    assert [reference() for reference in staged] == [None]
+    loaded.assert_right(x, loaded(x))
+
+
+@pytest.mark.parametrize(
+    ("options", "experts_class"),
+    [
+        ({"renormalize": False}, FUSED),
+        ({"swiglu_limit": 0.5}, FUSED),
+        ({"scoring_func": "sigmoid"}, GIVEN_IDS),
+        ({"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2}, GIVEN_IDS),
+        (
+            {
+                "use_grouped_topk": True,
+                "num_expert_group": 1,
+                "topk_group": 1,
+                "routed_scaling_factor": 2.5,
+            },
+            GIVEN_IDS,
+        ),
+    ],
+    ids=["unnormalized", "limit", "sigmoid", "groups", "scaling"],
+)
+@torch.inference_mode()
+def test_layer_options_are_honoured(options, experts_class, tmp_path):
+    config = engine_config(write_checkpoint(QWEN3, tmp_path))
+    runner = bare_layer(config, **options)
+    layer = runner.routed_experts
+    torch.manual_seed(0)
+    layer.w13_weight.normal_(std=1 / 16)
+    layer.w2_weight.normal_(std=1 / 16)
+    with set_current_vllm_config(config):
+        layer.quant_method.process_weights_after_loading(layer)
+    assert type(layer.quant_method.moe_kernel.fused_experts).__name__ == experts_class
+
+    x, logits = (torch.randn(20, size).to(DEVICE, torch.bfloat16) for size in (256, 8))
+    with forward_pass(config, len(x)):
+        output = runner(x.clone(), logits)
+        weights, ids = runner.router.select_experts(x, logits)
+    matrices = (*layer.w13_weight.chunk(2, dim=1), layer.w2_weight)
+    limit = options.get("swiglu_limit", float("inf"))
+    expected = routed_output(x.float().cpu(), matrices, weights.cpu(), ids.cpu(), limit=limit)
+    assert_rows_match(output, expected)

@@ -1,0 +1,179 @@
+"""What we cannot serve stops start-up with a cause and a fix, or is openly left to vLLM."""
+
+import dataclasses
+
+import pytest
+import torch
+import vllm
+from checkpoints import Model, write_config
+from vllm.config import LoRAConfig
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoEKernelOracle
+from vllm_blocks import bare_layer, engine_config
+
+from metashuffle_plugin.fallback import UnsupportedError
+
+pytestmark = pytest.mark.usefixtures("single_rank")
+
+QWEN3 = Model("qwen3")
+
+
+def four_bit(format_name, kind, group_size):
+    weights = {"type": kind, "num_bits": 4, "strategy": "group", "group_size": group_size}
+    scheme = {"targets": ["Linear"], "weights": weights | {"symmetric": True}}
+    if kind == "float":
+        scheme["weights"]["scale_dtype"] = "torch.uint8"
+    return {
+        "quant_method": "compressed-tensors",
+        "format": format_name,
+        "config_groups": {"group_0": scheme},
+        "ignore": [],
+    }
+
+
+def block_fp8(*block):
+    return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}
+
+
+def enable_lora(config):
+    config.lora_config = LoRAConfig()
+
+
+def enable_elastic_ep(config):
+    config.parallel_config.enable_elastic_ep = True
+
+
+def use_weight_cache(config):
+    config.load_config.load_format = "ipc_cache"
+
+
+def enlarge_batches(config):
+    config.scheduler_config.max_num_batched_tokens = 200_000
+
+
+@dataclasses.dataclass
+class Case:
+    cause: str
+    layer: dict = dataclasses.field(default_factory=dict)
+    quantization: dict | None = None
+    change: object = None
+
+    def build(self, folder, backend):
+        overrides = {"quantization_config": self.quantization} if self.quantization else {}
+        config = engine_config(write_config(QWEN3, folder, **overrides), moe_backend=backend)
+        if self.change:
+            self.change(config)
+        return bare_layer(config, quant_config=config.quant_config, **self.layer)
+
+    def outcome(self, folder, backend):
+        """What vLLM makes of the layer. On the CPU it has no kernel for some of them either."""
+        try:
+            layer = self.build(folder, backend).routed_experts
+        except (NotImplementedError, ValueError) as error:
+            return type(error), str(error)
+        shapes = {name: parameter.shape for name, parameter in layer.named_parameters()}
+        return type(layer.quant_method), getattr(layer.quant_method, "experts_cls", None), shapes
+
+
+CASES = {
+    "int4": Case("format other than BF16", quantization=four_bit("pack-quantized", "int", 128)),
+    "mxfp4": Case(
+        "picks its own kernel", quantization=four_bit("mxfp4-pack-quantized", "float", 32)
+    ),
+    "fp8-block": Case("block_shape", quantization=block_fp8(256, 256)),
+    "lora": Case("LoRA on experts .* drop --enable-lora", change=enable_lora),
+    "bias": Case("expert biases", {"has_bias": True}),
+    "activation": Case("activation .*gelu", {"activation": "gelu"}),
+    "alpha": Case("alpha 1.702", {"swiglu_alpha": 1.702}),
+    "top-k": Case("top_k .*17", {"experts": 32, "top_k": 17}),
+    "elastic-ep": Case("drop --enable-elastic-ep", change=enable_elastic_ep),
+    "weight-cache": Case("another --load-format", change=use_weight_cache),
+    "batch": Case("lower --max-num-batched-tokens", change=enlarge_batches),
+}
+every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+@every_case
+def test_refusal_names_the_layer_the_cause_and_the_fix(case, tmp_path):
+    message = (
+        f"cannot serve model.layers.0.mlp.experts: .*{case.cause}.*METASHUFFLE_FALLBACK=engine"
+    )
+    with pytest.raises(UnsupportedError, match=message):
+        case.build(tmp_path, "metashuffle")
+
+
+@every_case
+def test_fallback_gives_what_auto_gives_and_says_so(case, tmp_path, monkeypatch, vllm_log):
+    expected = case.outcome(tmp_path, "auto")
+    monkeypatch.setenv("METASHUFFLE_FALLBACK", "engine")
+    assert case.outcome(tmp_path, "metashuffle") == expected
+    assert any("leaves model.layers.0.mlp.experts to vLLM" in line for line in vllm_log)
+
+
+def test_fallback_is_decided_layer_by_layer(tmp_path, monkeypatch):
+    monkeypatch.setenv("METASHUFFLE_FALLBACK", "engine")
+    config = engine_config(write_config(QWEN3, tmp_path))
+    left = bare_layer(config, has_bias=True, prefix="model.layers.0.experts")
+    served = bare_layer(config, prefix="model.layers.1.experts")
+    assert left.routed_experts.quant_method.experts_cls.__module__.startswith("vllm.")
+    assert served.routed_experts.quant_method.experts_cls.__name__ == "MetaShuffleRoutedExperts"
+
+
+def test_batch_invariance_is_refused(tmp_path, monkeypatch):
+    config = engine_config(write_config(QWEN3, tmp_path))
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with pytest.raises(UnsupportedError, match="unset VLLM_BATCH_INVARIANT"):
+        bare_layer(config)
+
+
+def test_an_error_of_the_model_is_not_taken_for_a_refusal(tmp_path, monkeypatch):
+    monkeypatch.setenv("METASHUFFLE_FALLBACK", "engine")
+    config = engine_config(write_config(QWEN3, tmp_path))
+    with pytest.raises(ValueError, match="inconsistent with activation") as raised:
+        bare_layer(config, ckpt_names=("gate_proj", "down_proj", None))
+    assert not isinstance(raised.value, UnsupportedError)
+
+
+@pytest.mark.parametrize("version", ["0.34.1", "0.36.0", "0.350.0", "dev"])
+def test_other_vllm_versions(version, tmp_path, monkeypatch, vllm_log):
+    folder = write_config(QWEN3, tmp_path)
+    monkeypatch.setattr(vllm, "__version__", version)
+    with pytest.raises(ValueError, match=rf"vLLM {version} is not supported; install vllm==0\.35"):
+        engine_config(folder)
+    assert engine_config(folder, moe_backend="auto").kernel_config.moe_backend == "auto"
+
+    monkeypatch.setenv("METASHUFFLE_FALLBACK", "engine")
+    assert engine_config(folder).kernel_config.moe_backend == "auto"
+    assert any("leaves this model to vLLM" in line for line in vllm_log)
+
+
+def test_a_changed_internal_is_refused(tmp_path, monkeypatch):
+    config = engine_config(write_config(QWEN3, tmp_path))
+    monkeypatch.setattr(
+        unquantized_fused_moe_method, "select_unquantized_moe_backend", lambda renamed: None
+    )
+    with pytest.raises(UnsupportedError, match=r"has changed .*select_unquantized_moe_backend"):
+        bare_layer(config)
+
+
+def test_a_bad_setting_stops_users_only(tmp_path, monkeypatch):
+    folder = write_config(QWEN3, tmp_path)
+    monkeypatch.setenv("METASHUFFLE_FALLBACK", "maybe")
+    with pytest.raises(ValueError, match=r"METASHUFFLE_FALLBACK .*maybe"):
+        engine_config(folder)
+    layer = bare_layer(engine_config(folder, moe_backend="auto")).routed_experts
+    assert layer.w13_weight.dtype == torch.bfloat16
+
+
+def test_oracles_are_restored_after_a_layer_and_after_a_refusal(tmp_path):
+    def oracles():
+        select = unquantized_fused_moe_method.select_unquantized_moe_backend
+        return select, dict(vars(Fp8MoEKernelOracle)), Fp8MoEKernelOracle.get_oot_backends()
+
+    before = oracles()
+    config = engine_config(write_config(QWEN3, tmp_path))
+    bare_layer(config)
+    with pytest.raises(UnsupportedError):
+        bare_layer(config, has_bias=True, prefix="model.layers.1.experts")
+    assert oracles() == before
+    assert before[0].__module__.startswith("vllm.")

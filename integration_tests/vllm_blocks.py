@@ -1,0 +1,164 @@
+"""Load a checkpoint into vLLM's own model class in this process, and run its MoE block.
+
+The device is the GPU if there is one, and otherwise vLLM's CPU platform.
+"""
+
+import contextlib
+import importlib
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from checkpoints import DEEPSEEK_SCALING, Model, expert_weights
+from vllm import ModelRegistry, distributed
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+from vllm.model_executor.model_loader import get_model
+from vllm.v1.worker.workspace import init_workspace_manager
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+# The largest error of a row, relative to its length. The reference is not quantised at all.
+ROW_TOLERANCE = {"bf16": 0.02, "fp8": 0.13}
+# The largest error in the overall size of the output, which rounding noise hardly touches.
+GAIN_TOLERANCE = 0.02
+
+_CLASSES = {
+    "llama4": "Llama4ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "deepseek_v2": "DeepseekV3ForCausalLM",
+}
+
+
+def engine_config(folder: Path, **options: object) -> VllmConfig:
+    # Given the class itself, vLLM need not start a process to inspect it.
+    for module, name in _CLASSES.items():
+        model_class = getattr(importlib.import_module(f"vllm.model_executor.models.{module}"), name)
+        ModelRegistry.register_model(name, model_class)
+    defaults = {
+        "moe_backend": "metashuffle",
+        "skip_tokenizer_init": True,
+        "enforce_eager": True,
+        "max_model_len": 256,
+        "max_num_batched_tokens": 256,
+        "max_num_seqs": 4,
+    }
+    return EngineArgs(model=str(folder), **(defaults | options)).create_engine_config()
+
+
+@contextlib.contextmanager
+def single_rank() -> Iterator[None]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        set_current_vllm_config(VllmConfig()),
+        torch.compiler.set_stance("force_eager"),  # vLLM compiles some helpers, which takes long.
+    ):
+        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        distributed.initialize_model_parallel(1, 1)
+        init_workspace_manager(torch.device(DEVICE, 0))
+        try:
+            yield
+        finally:
+            distributed.destroy_model_parallel()
+            distributed.destroy_distributed_environment()
+
+
+@contextlib.contextmanager
+def forward_pass(config: VllmConfig, tokens: int, **context: object) -> Iterator[None]:
+    with (
+        set_current_vllm_config(config),
+        set_forward_context(None, config, num_tokens=tokens, **context),
+    ):
+        yield
+
+
+def bare_layer(config: VllmConfig, *, experts=8, top_k=2, **options: object) -> torch.nn.Module:
+    """A MoE layer as a model would ask for it, with D = F = 256 and its weights not yet loaded."""
+    options = {"params_dtype": torch.bfloat16, "prefix": "model.layers.0.mlp.experts"} | options
+    with set_current_vllm_config(config), torch.device(DEVICE):
+        return FusedMoEFactory(experts, top_k, 256, 256, **options)
+
+
+@dataclass
+class Loaded:
+    """A model inside vLLM. Calling it runs the MoE block of the first layer."""
+
+    model: Model
+    config: VllmConfig
+    module: torch.nn.Module
+
+    @classmethod
+    def load(cls, model: Model, config: VllmConfig) -> "Loaded":
+        with set_current_vllm_config(config):
+            return cls(model, config, get_model(vllm_config=config))
+
+    @property
+    def block(self) -> torch.nn.Module:
+        return self.module.get_submodule(self.model.block_name(0))
+
+    @property
+    def routed_experts(self) -> torch.nn.Module:
+        return self.block.experts.routed_experts
+
+    @property
+    def experts_class(self) -> str:
+        return type(self.routed_experts.quant_method.moe_kernel.fused_experts).__name__
+
+    def tokens(self, count: int, seed: int = 0) -> torch.Tensor:
+        x = torch.randn(count, self.model.hidden, generator=torch.Generator().manual_seed(seed))
+        return x.to(DEVICE, self.config.model_config.dtype)
+
+    @torch.inference_mode()
+    def __call__(self, x: torch.Tensor, **context: object) -> torch.Tensor:
+        with forward_pass(self.config, len(x), **context):
+            return self.block(x.clone())
+
+    @torch.inference_mode()
+    def routes(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The weights and ids that vLLM's own router gives."""
+        gate = self.block.router if self.model.family == "llama4" else self.block.gate
+        with forward_pass(self.config, len(x)):
+            weights, ids = self.block.experts.router.select_experts(x, gate(x)[0])
+        return weights.float().cpu(), ids.long().cpu()
+
+    def assert_right(self, x: torch.Tensor, output: torch.Tensor, *, fp8: bool = False) -> None:
+        """Compare the block's output with the checkpoint's experts, applied in float32."""
+        model, (weights, ids) = self.model, self.routes(x)
+        x, output = x.float().cpu(), output.float().cpu()
+        if model.has_shared_expert:
+            output = output - swiglu(x, expert_weights(model, 0, shared=True), torch.zeros(len(x)))
+        expected = routed_output(
+            x, expert_weights(model, 0), weights, ids, on_input=model.family == "llama4"
+        )
+        if model.family == "deepseek":
+            expected *= DEEPSEEK_SCALING
+        assert_rows_match(output, expected, fp8=fp8 or model.precision != "bf16")
+
+
+def swiglu(x, matrices, ids, limit=float("inf")):
+    """Each row of `x` through the expert that `ids` names."""
+    gate, up, down = (matrix.float().cpu()[ids.long()] for matrix in matrices)
+    gate, up = (torch.einsum("tfd,td->tf", matrix, x) for matrix in (gate, up))
+    activation = torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+    return torch.einsum("tdf,tf->td", down, activation)
+
+
+def routed_output(x, matrices, weights, ids, *, on_input=False, limit=float("inf")):
+    slots = zip(weights.T[:, :, None], ids.T, strict=True)
+    if on_input:
+        return sum(swiglu(weight * x, matrices, chosen, limit) for weight, chosen in slots)
+    return sum(weight * swiglu(x, matrices, chosen, limit) for weight, chosen in slots)
+
+
+def assert_rows_match(output: torch.Tensor, expected: torch.Tensor, *, fp8: bool = False) -> None:
+    output = output.float().cpu()
+    errors = (output - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < ROW_TOLERANCE["fp8" if fp8 else "bf16"], f"row errors {errors}"
+    if len(output) >= 16:  # Fewer rows do not average the noise away.
+        gain = (output * expected).sum() / expected.square().sum()
+        assert abs(gain - 1) < GAIN_TOLERANCE, f"the output is {gain:.3f} times the expected one"
