@@ -1,0 +1,34 @@
+"""Methods that `--worker-extension-cls` adds to a test server's worker. Arguments are strings."""
+
+import torch
+
+
+class Probe:
+    def probe_scale_experts(self, factor: str) -> dict:
+        """Make the routed experts' output `factor` times that of the checkpoint.
+
+        The change is made in place, so it reaches the captured CUDA graphs too.
+        """
+        if not hasattr(self, "_probe_originals"):
+            layers = [m for m in self.get_model().modules() if hasattr(m, "w2_weight")]
+            tensors = [_output_factor(layer).data for layer in layers]
+            self._probe_originals = [(tensor, tensor.clone()) for tensor in tensors]
+        with torch.inference_mode():
+            for tensor, original in self._probe_originals:
+                tensor.copy_(original * float(factor))
+        return {"layers": len(self._probe_originals)}
+
+    def probe_memory(self) -> dict:
+        """In bytes: the peak of live tensors since the last call, and the CUDA graphs' pools."""
+        torch.cuda.synchronize()
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        segments = torch.cuda.memory_snapshot()
+        graphs = sum(s["total_size"] for s in segments if any(s["segment_pool_id"]))
+        return {"peak": peak, "graphs": graphs}
+
+
+def _output_factor(layer: torch.nn.Module) -> torch.Tensor:
+    """The tensor that the experts' output is proportional to: w2's scale if it has one, or w2."""
+    names = ("w2_weight_scale_inv", "w2_weight_scale", "w2_weight")
+    return next(getattr(layer, name) for name in names if hasattr(layer, name))
