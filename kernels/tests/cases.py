@@ -1,5 +1,6 @@
 """Random layers, a float32 reference, and the tolerances. Shared by the kernel tests."""
 
+import pytest
 import torch
 
 import metashuffle_kernels as ms
@@ -119,3 +120,36 @@ def poisoned(layer, x, dtype=None):
     out = torch.full(x.shape, torch.nan, dtype=dtype or x.dtype, device=x.device)
     size = layer.workspace_bytes(len(x))
     return {"out": out, "workspace": torch.full((size,), 255, dtype=torch.uint8, device=x.device)}
+
+
+def make_layer(weights, routing, precision, tokens, provider="triton", **options):
+    """A layer that compiles no more than a batch of `tokens` needs."""
+    options = {"dtype": dtype_of(precision), "max_tokens": max(tokens, 1), **options}
+    return ms.MoELayer(weights, routing, provider=provider, **options)
+
+
+def run_moe(x, logits, weights, routing, precision, **options):
+    layer = make_layer(weights, routing, precision, len(x), router_dtype=logits.dtype, **options)
+    return layer(x, logits, **poisoned(layer, x))
+
+
+def run_experts(x, ids, scores, weights, precision, weight_on_input=False, **options):
+    routing = ms.Routing(ids.shape[1], weight_on_input=weight_on_input)
+    layer = make_layer(weights, routing, precision, len(x), router_dtype=ids.dtype, **options)
+    return layer.experts(x, ids, scores, **poisoned(layer, x))
+
+
+def capture(call):
+    """A CUDA graph of `call`, and the tensor that it writes."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = call()
+    return graph, out
+
+
+def on_gpu(*values):
+    """Parameters that are too large for the interpreter, or reach kernels that it cannot run."""
+    return [
+        pytest.param(*(v if isinstance(v, tuple) else (v,)), marks=pytest.mark.gpu) for v in values
+    ]

@@ -136,6 +136,11 @@ def _advance(stage: gl.tensor, phase: gl.tensor, tile: _Tile) -> tuple[gl.tensor
 
 
 @gluon.jit
+def _before(stage: gl.tensor, tile: _Tile) -> gl.tensor:
+    return gl.where(stage == 0, tile.STAGES, stage) - 1
+
+
+@gluon.jit
 def _produce(
     g: Gemm,
     ring: _Ring,
@@ -261,16 +266,14 @@ def _multiply(
     """Both panels' sums, kept in the tensor cores throughout with one product always in flight."""
     acc = gl.zeros([_ROWS, 2 * tile.N], gl.float32, _sums_layout(2 * tile.N, tile.ITEM_BYTES))
     acc = hopper.warpgroup_mma_init(acc)
-    previous = stage
     for k in range(0, g.w.COLUMNS, tile.K):
         a, w = _take(ring, stage, phase, ME)
         acc = hopper.warpgroup_mma(a, w.permute((1, 0)), acc, is_async=True)
         acc = _keep_one_in_flight(acc)
-        mbarrier.arrive(ring.free.index(previous), pred=k > 0)
-        previous = stage
+        mbarrier.arrive(ring.free.index(_before(stage, tile)), pred=k > 0)
         stage, phase = _advance(stage, phase, tile)
     sums = hopper.warpgroup_mma_wait(0, deps=[acc])
-    mbarrier.arrive(ring.free.index(previous))
+    mbarrier.arrive(ring.free.index(_before(stage, tile)))
     left, right = sums.reshape(_ROWS, 2, tile.N).permute(0, 2, 1).split()
     SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
     left = gl.convert_layout(left, SUMS, assert_trivial=True)

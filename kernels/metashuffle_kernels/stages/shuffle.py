@@ -207,7 +207,8 @@ def _route_chunk(
 
 @triton.jit
 def _count(ids: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
-    return tl.histogram(tl.maximum(ids, 0), BINS, mask=ids >= 0)
+    # Not tl.histogram: Triton 3.6 counts a value again for each register that holds a copy of it.
+    return tl.sum((ids[:, None] == tl.arange(0, BINS)[None, :]).to(tl.int32), axis=0)
 
 
 @triton.jit
