@@ -15,6 +15,14 @@ if not HAS_GPU:
     interpreter_fixes.apply()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests of an integration file share costly fixtures, so one worker takes them all."""
+    for item in items:
+        if item.path.parent.name == "integration_tests":
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA GPU")

@@ -38,6 +38,8 @@ def choose(
     top_k, item_bytes = problem.routing.top_k, problem.weight_dtype.itemsize
     if tokens <= 2:
         select = Shuffling(2, 1, bins_for(problem.experts), 1)
+        if not target.hopper:
+            return Direct(select, Slicing(32, 16, 4, 1), Slicing(32, 16, 4, 1))
         return Direct(select, Slicing(4, 64, 2, 2), Slicing(8, 64, 4, 1))
     block_m = choose_block_m(tokens * top_k / problem.global_experts, target)
     step = min(filter(None, (problem.scale_block[1], x_group)), default=0)

@@ -49,7 +49,7 @@ def experts(
     shared_expert: ExpertWeights | None = None,
     provider: str | None = None,
 ) -> torch.Tensor:
-    """Like `moe`, on the caller's `topk_ids` and `topk_weights`, both [T, K]. Id -1 adds nothing."""
+    """Like `moe`, on the caller's `topk_ids` and `topk_weights`, each [T, K]."""
     check_tensor("topk_ids", topk_ids, ("T", "K"), INDEX_DTYPES)
     routing = Routing(int(topk_ids.shape[1]), weight_on_input=weight_on_input)
     options = _options(x, weights, expert_map, shared_expert, provider)

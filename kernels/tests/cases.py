@@ -11,8 +11,14 @@ FP8_SCHEMES = ["fp8-channel", "fp8-block", "fp8-tensor"]
 PRECISIONS = ["bf16", "fp16", *FP8_SCHEMES]
 LLAMA4 = ms.Routing(1, scoring="sigmoid", weight_on_input=True)
 
-# The largest relative L2 error of any row. In FP8 the reference leaves activations unquantised.
-TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1.2e-2, "fp8": 9e-2}
+# Relative L2 errors of rows: the largest, and the mean. In FP8 the reference leaves activations
+# unquantised, which costs about 0.05, and a row of these narrow layers has few terms to average.
+TOLERANCE = {
+    "fp32": (1e-5, 5e-6),
+    "fp16": (2e-3, 1e-3),
+    "bf16": (1.2e-2, 6e-3),
+    "fp8": (0.15, 0.075),
+}
 
 
 def dtype_of(precision):
@@ -105,14 +111,20 @@ def reference_moe(x, logits, weights, routing, limit=None):
     return reference_experts(x, *routes, weights, routing.weight_on_input, limit)
 
 
-def worst_row(got, want):
-    """NaN if any value is. A row that should be zero must be exactly zero."""
+def row_errors(got, want):
+    """NaN where any value is. A row that should be zero must be exactly zero."""
     assert got.shape == want.shape
-    return ((got.float() - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-30)).max().item()
+    return (got.float() - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-30)
+
+
+def worst_row(got, want):
+    return row_errors(got, want).max().item()
 
 
 def assert_rows_close(got, want, precision):
-    assert worst_row(got, want) < TOLERANCE[precision.split("-")[0]]
+    errors, (worst, mean) = row_errors(got, want), TOLERANCE[precision.split("-")[0]]
+    assert errors.max().item() < worst
+    assert errors.mean().item() < mean
 
 
 def poisoned(layer, x, dtype=None):

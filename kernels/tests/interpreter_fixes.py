@@ -32,6 +32,19 @@ def _dot(_builder, a, b, acc, *_precision):
     return interpreter.TensorHandle(a @ b + acc.data, acc.dtype.scalar)
 
 
+def _skip_repatching(call):
+    """Most of the interpreter's time goes into patching triton.language anew for each helper."""
+
+    def fast_call(function, *args, **kwargs):
+        if function.fn.__module__.startswith("metashuffle_kernels"):
+            return function.rewrite()(*args, **kwargs)
+        return call(function, *args, **kwargs)
+
+    return fast_call
+
+
 def apply():
+    function = interpreter.InterpretedFunction
+    function.__call__ = _skip_repatching(function.__call__)
     interpreter._convert_float = _convert
     interpreter.InterpreterBuilder.create_dot = _dot

@@ -50,15 +50,13 @@ def assert_rows_are(out, values):
 
 
 @every_precision
-@pytest.mark.parametrize("garbage", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("garbage", [[torch.nan] * 3, [torch.inf, -torch.inf, torch.nan]], ids=str)
 def test_garbage_in_padding_rows(precision, garbage):
-    if DEVICE == "cpu" and garbage == garbage and precision != "bf16":
-        pytest.skip("the interpreter takes the infinities in one precision only")
     weights, routing = random_weights(128, 32, 32, precision), ms.Routing(8)
     x, logits = randn(8, 32, dtype=dtype_of(precision)), randn(8, 128, dtype=dtype_of(precision))
     x[5:], logits[5:] = 0, 0
     clean = run_moe(x, logits, weights, routing, precision)
-    x[5:], logits[5:] = garbage, garbage
+    x[5:] = logits[5:] = torch.tensor(garbage, device=DEVICE)[:, None]
     assert torch.equal(run_moe(x, logits, weights, routing, precision)[:5], clean[:5])
     counts, experts, _ = ms.ops.index_shuffling(logits, top_k=8)
     assert counts[:128].sum() == 64

@@ -41,7 +41,7 @@ class TorchProvider(Provider):
             projected = (x[tokens] @ w13.T).float()
             if routing.weight_on_input:
                 projected *= score
-            hidden = _activate(*projected.chunk(2, dim=1), problem.activation)
+            hidden = _activate(projected, problem.activation)
             if problem.fp8:
                 hidden = _round_to_fp8(hidden, weights.intermediate_scale)
             y = (hidden.to(w2.dtype) @ w2.T).float()
@@ -87,7 +87,8 @@ def select_experts(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor
     return ids, scores
 
 
-def _activate(gate: torch.Tensor, up: torch.Tensor, activation: Activation) -> torch.Tensor:
+def _activate(projected: torch.Tensor, activation: Activation) -> torch.Tensor:
+    gate, up = projected.chunk(2, dim=1)
     if (limit := activation.limit) is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return torch.nn.functional.silu(gate) * up

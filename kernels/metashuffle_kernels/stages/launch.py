@@ -12,6 +12,7 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import triton
@@ -54,6 +55,7 @@ def compile_all(launches: Iterable[Launch]) -> None:
         copy_context().run(compile_on, pool)
 
 
+@lru_cache(maxsize=None, typed=True)
 def constants(*values: object) -> tuple[tl.constexpr, ...]:
     """Mark fields of a tuple argument as known at compile time."""
     return tuple(map(tl.constexpr, values))

@@ -1,6 +1,6 @@
 """Matrices as the kernels see them, and the one place that knows where their FP8 scales are."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -12,7 +12,7 @@ from metashuffle_kernels.stages.launch import cdiv, constants
 class Rows(NamedTuple):
     """Activations, [rows, columns]."""
 
-    data: torch.Tensor
+    data: Any  # a tensor on the host, and a pointer in a kernel
     scale: torch.Tensor | None  # float32 [rows, groups], or one static value; None unless FP8
     STRIDE: tl.constexpr
     SCALE_STRIDE: tl.constexpr  # 0 for a static scale

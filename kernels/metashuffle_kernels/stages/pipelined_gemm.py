@@ -308,6 +308,8 @@ def _multiply_in_steps(
         a, w = _take(ring, stage, phase, ME)
         product = _product(a, w.slice(0, tile.N), product)
         left += product * (a_scale * left_scale)[:, None]
+        # Without this pin the compiler delays the sum, and two products do not fit the registers.
+        left = hopper.warpgroup_mma_wait(0, deps=[left])
         product = _product(a, w.slice(tile.N, tile.N), product)
         mbarrier.arrive(ring.free.index(stage))
         right += product * (a_scale * right_scale)[:, None]

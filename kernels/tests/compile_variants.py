@@ -1,0 +1,60 @@
+"""Compile a covering set of kernel variants for one architecture, and print them as JSON lines.
+
+python compile_variants.py 90
+"""
+
+import json
+import sys
+
+import torch
+from cases import LLAMA4, dtype_of, random_weights
+from offline_compile import compile_for
+
+import metashuffle_kernels as ms
+from metashuffle_kernels import choices, pipeline
+from metashuffle_kernels.layer import _describe
+from metashuffle_kernels.providers.base import example_batch
+from metashuffle_kernels.target import Target
+
+# Precision, routing, the router's dtype, experts, width, and options.
+LAYERS = [
+    ("bf16", LLAMA4, torch.bfloat16, 16, 256, {}),
+    ("fp16", ms.Routing(3), torch.float32, 60, 72, {"limit": 7.0}),
+    ("fp8-channel", LLAMA4, torch.int64, 16, 256, {}),
+    ("fp8-block", ms.Routing(8, renormalize=True), torch.bfloat16, 128, 256, {}),
+    ("fp8-block64", ms.Routing(2), torch.int32, 8, 192, {}),
+    ("fp8-static", ms.Routing(2), torch.int32, 8, 256, {"precise": True}),
+]
+TOKENS = (1, 16, 32768)
+
+
+def launches(architecture, precision, routing, router_dtype, experts, width, options):
+    weights, target = (
+        random_weights(experts, 512, width, precision),
+        Target(architecture == 90, 132),
+    )
+    activation, precise = ms.Activation(limit=options.get("limit")), "precise" in options
+    problem = _describe(weights, routing, dtype_of(precision), activation, precise)
+    batch = example_batch(problem, None, router_dtype)
+    for tokens in TOKENS:
+        choice = choices.choose(problem, target, tokens)
+        yield from pipeline.forward(problem, target, choice, weights, batch)
+
+
+def main(architecture):
+    for layer in LAYERS:
+        if architecture < 89 and layer[0].startswith("fp8"):
+            continue
+        for launch in launches(architecture, *layer):
+            kernel = compile_for(architecture, launch)
+            found = [
+                op
+                for op in ("wgmma", "cp.async.bulk.tensor", "griddepcontrol")
+                if op in kernel.asm["ptx"]
+            ]
+            facts = {"name": kernel.name, "shared": kernel.metadata.shared, "instructions": found}
+            print(json.dumps(facts))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,43 @@
+"""The choice of a provider."""
+
+import logging
+
+import pytest
+import torch
+from cases import assert_rows_close, make_layer, randn, random_weights, reference_moe
+
+import metashuffle_kernels as ms
+from metashuffle_kernels.target import capability
+
+
+def test_the_setting_forces_a_provider_and_the_argument_overrides_it(monkeypatch):
+    weights = random_weights(2, 16, 16, "fp32")
+    monkeypatch.setenv("METASHUFFLE_PROVIDER", "triton-portable")
+    assert make_layer(weights, ms.Routing(1), "fp32", 1, None).provider == "triton-portable"
+    assert make_layer(weights, ms.Routing(1), "fp32", 1, "torch").provider == "torch"
+
+
+def test_the_choice_is_logged_once_for_layers_of_one_shape(caplog):
+    logger = logging.getLogger("metashuffle_kernels")
+    with caplog.at_level(logging.INFO, logger.name), caplog.filtering(logging.Filter(logger.name)):
+        for _ in range(3):
+            make_layer(random_weights(3, 24, 8, "fp32"), ms.Routing(1), "fp32", 1, "torch")
+    assert len(caplog.messages) == 1
+    assert "provider torch (plain PyTorch; requested) serves E=3 K=1 D=24 F=8" in caplog.text
+
+
+@pytest.mark.gpu
+def test_portable_kernels_take_over_if_the_tuned_ones_fail_to_build(monkeypatch, caplog):
+    if capability(torch.device("cuda")) != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    from metashuffle_kernels.stages import pipelined_gemm
+
+    # Sums of 24 columns fit no tensor-core instruction, so the real compiler rejects the kernel.
+    real = pipelined_gemm._Tile
+    monkeypatch.setattr(pipelined_gemm, "_Tile", lambda n, *rest: real(type(n)(24), *rest))
+    weights, routing = random_weights(3, 320, 128, "bf16"), ms.Routing(2)
+    layer = make_layer(weights, routing, "bf16", 4096)
+    assert layer.provider == "triton-portable"
+    assert "tuned for Hopper failed to build" in caplog.text
+    x, logits = randn(4096, 320, dtype=torch.bfloat16), randn(4096, 3, dtype=torch.bfloat16)
+    assert_rows_close(layer(x, logits), reference_moe(x, logits, weights, routing), "bf16")
