@@ -36,11 +36,12 @@ def choose(
     problem: Problem, target: Target, tokens: int, regular: bool = True, x_group: int = 0
 ) -> Choice:
     top_k, item_bytes = problem.routing.top_k, problem.weight_dtype.itemsize
-    if tokens <= 2:
-        select = Shuffling(2, 1, bins_for(problem.experts), 1)
-        if not target.hopper:
-            return Direct(select, Slicing(32, 16, 4, 1), Slicing(32, 16, 4, 1))
-        return Direct(select, Slicing(4, 64, 2, 2), Slicing(8, 64, 4, 1))
+    if tokens <= 8 and _routes_per_busy_expert(problem, tokens) <= 1.3:
+        return Direct(
+            Shuffling(2, 1, bins_for(problem.experts), 1),
+            _slicing(tokens * top_k * problem.width, problem.hidden * item_bytes, 4, target),
+            _slicing(tokens * problem.hidden, top_k * problem.width * item_bytes, 8, target),
+        )
     block_m = choose_block_m(tokens * top_k / problem.global_experts, target)
     step = min(filter(None, (problem.scale_block[1], x_group)), default=0)
     up_shape = GemmShape(problem.width, problem.hidden, item_bytes, True, step, regular)
@@ -50,6 +51,22 @@ def choose(
     down_shape = GemmShape(problem.hidden, problem.width, item_bytes, False, step, regular)
     shuffling = choose_shuffling(tokens, problem.global_experts, problem.experts, top_k)
     return Grouped(shuffling, block_m, up, choose_tiling(down_shape, block_m, target))
+
+
+def _routes_per_busy_expert(problem: Problem, tokens: int) -> float:
+    """Expected, if tokens choose their experts evenly."""
+    share = min(problem.routing.top_k / problem.global_experts, 1)
+    return tokens * share / (1 - (1 - share) ** tokens)
+
+
+def _slicing(outputs: int, row_bytes: int, most_rows: int, target: Target) -> Slicing:
+    """Cut `outputs` dot products with weight rows of `row_bytes` into blocks of four warps."""
+    if not target.hopper:
+        return Slicing(rows=32, runs=16, row_warps=4, run_warps=1)
+    runs = min(max(ceil_pow2(cdiv(row_bytes, 16)), 32), 128)
+    row_warps = 128 // runs
+    rows = most_rows if outputs >= 4 * target.sms * most_rows else most_rows // 2
+    return Slicing(max(rows, row_warps), runs, row_warps, 4 // row_warps)
 
 
 def bins_for(experts: int) -> int:

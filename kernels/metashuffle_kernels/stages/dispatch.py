@@ -24,7 +24,7 @@ def gemm(g: Gemm, tiling: Tiling, target: Target) -> Launch:
 
 
 def gemv(g: Gemv, how: Slicing, target: Target) -> Launch:
-    grid = (len(g.out.data) * cdiv(g.w.ROWS.value, how.rows),)
+    grid = (len(g.out.data), cdiv(g.w.ROWS.value, how.rows))
     run = math.gcd(16 // g.w.data.itemsize, g.w.COLUMNS.value)
     args, warps = (g, how.rows, how.runs, run), (how.row_warps, how.run_warps)
     if not target.hopper:

@@ -49,8 +49,8 @@ def multiply(
     g: Gemv, rows: tl.tensor, runs: tl.tensor, run: tl.tensor, CHAINED: tl.constexpr
 ) -> None:
     """One block's work. The three tensors count from 0 along one axis each of a weight tile."""
-    SLICES: tl.constexpr = (g.w.ROWS + rows.shape[0] - 1) // rows.shape[0]
-    vector, row = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * rows.shape[0]
+    # Vectors vary fastest, so routes to one expert read its weights together, and share them in L2.
+    vector, row = tl.program_id(0), tl.program_id(1) * rows.shape[0]
     rows, columns = rows + row, runs * run.shape[2]
     if g.gate is not None:
         _up(g, vector, row, rows, columns, run, CHAINED)
