@@ -1,0 +1,1 @@
+"""`metashuffle bench`: the layer beside its peers. Importing this package loads nothing."""

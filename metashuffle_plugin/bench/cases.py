@@ -1,0 +1,90 @@
+"""The layers that the benchmark runs: presets, or a shape that the user gives."""
+
+import math
+from dataclasses import dataclass
+
+PRECISIONS = ("bf16", "fp8-tensor", "fp8-row", "fp8-block")
+
+
+class BenchError(ValueError):
+    """Bad input. The message is one line, with the cause and the fix."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """One rank's routed experts: E `experts`, K `top_k`, D `hidden` and F `width`."""
+
+    name: str
+    precision: str
+    experts: int
+    top_k: int
+    hidden: int
+    width: int
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise BenchError(f"unknown precision {self.precision!r}; use {', '.join(PRECISIONS)}")
+        if self.top_k > self.experts:
+            raise BenchError(f"K = {self.top_k} is more than E = {self.experts}; lower K")
+        if self.precision == "fp8-block" and self.block < 32:
+            raise BenchError(
+                f"block scales need D and F in multiples of 32, got {self.hidden} and "
+                f"{self.width}; change the shape or the TP size"
+            )
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.precision}"
+
+    @property
+    def llama4(self) -> bool:
+        """Top-1 follows Llama 4: a sigmoid scales the input. Otherwise a softmax scales outputs."""
+        return self.top_k == 1
+
+    @property
+    def block(self) -> int:
+        """The edge of a scale block. Engines refine it where tensor parallelism splits one."""
+        return math.gcd(128, self.hidden, self.width)
+
+    @property
+    def expert_bytes(self) -> int:
+        return 3 * self.hidden * self.width * (2 if self.precision == "bf16" else 1)
+
+    def flops(self, tokens: int) -> int:
+        return 6 * self.hidden * self.width * self.top_k * tokens
+
+
+PRESETS = {
+    f"{case.name}-{case.precision}": case
+    for case in (
+        Case("scout-tp8", "bf16", 16, 1, 5120, 1024),
+        Case("scout-tp8", "fp8-row", 16, 1, 5120, 1024),
+        Case("maverick-tp8", "fp8-row", 128, 1, 5120, 1024),
+        Case("qwen3-30b", "bf16", 128, 8, 2048, 768),
+        Case("qwen3-30b", "fp8-block", 128, 8, 2048, 768),
+        Case("deepseek-v3-tp8", "fp8-block", 256, 8, 7168, 256),
+        Case("mixtral-tp2", "bf16", 8, 2, 4096, 7168),
+    )
+}
+
+
+def presets(prefixes: list[str]) -> list[Case]:
+    """The presets whose names start with any of `prefixes`."""
+    for prefix in prefixes:
+        if not any(name.startswith(prefix) for name in PRESETS):
+            raise BenchError(f"no preset starts with {prefix!r}; use {', '.join(PRESETS)}")
+    return [case for name, case in PRESETS.items() if name.startswith(tuple(prefixes))]
+
+
+def from_shape(shape: str, precision: str) -> Case:
+    sizes = positive_integers("--shape", shape)
+    if len(sizes) != 4:
+        raise BenchError(f"--shape takes E,K,D,F, such as 128,8,2048,768; got {shape!r}")
+    return Case("E{}-K{}-D{}-F{}".format(*sizes), precision, *sizes)
+
+
+def positive_integers(option: str, text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise BenchError(f"{option} takes positive integers with commas between, got {text!r}")
+    return [int(part) for part in parts]

@@ -1,0 +1,76 @@
+"""The main suite: the routed experts, from router logits to combined output, beside the peers."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+import metashuffle_kernels as ms
+from metashuffle_plugin.bench import machine, operands, timing
+from metashuffle_plugin.bench.cases import Case
+from metashuffle_plugin.bench.peers import PEERS
+from metashuffle_plugin.bench.results import BASELINES, Cell, Outcome
+
+_ROUTINGS = 8
+# Padding reads all weights in every call and slicing waits for the host, so two will do for them.
+_BASELINE_ROUTINGS = 2
+
+# The limits on the worst row's relative error.
+BF16_TOLERANCE = 0.012
+FP8_TOLERANCE = 0.09
+
+METHOD = (
+    f"A call goes from router logits to the combined output. A rotation has {_ROUTINGS} routings, "
+    "so that weights come from memory and not from the cache. Every row is checked against "
+    "float32. The floor is the time to read the active experts and move the input and output, or "
+    "to do the arithmetic as a dense GEMM, whichever is longer, at rates measured in the same run. "
+    f"Padding and slicing rotate {_BASELINE_ROUTINGS} routings, use a BF16 copy of FP8 weights, "
+    "and do not count as peers; slicing waits for the GPU, so it is timed eagerly."
+)
+
+
+class LayerBench:
+    """One case's weights, on which its cells are measured. `faults` are by peer."""
+
+    def __init__(
+        self, case: Case, peers: list[str], faults: dict[str, str], device: torch.device
+    ) -> None:
+        self._case, self._peers, self._faults = case, peers, faults
+        self._source = operands.Source(device)
+        self._weights: ms.ExpertWeights = self._source.weights(case)
+
+    def measure(self, tokens: int, skew: float, rates: dict[str, float]) -> Cell:
+        case, source, fp8 = self._case, self._source, self._case.precision != "bf16"
+        x = source.normal(tokens, case.hidden).bfloat16()
+        logits = source.logits(_ROUTINGS, tokens, case.experts, case.top_k, skew)
+        # Copies, since compiled kernels expect aligned tensors and a slice may not be.
+        routings = [routing.clone() for routing in logits]
+        expected = operands.reference(case, self._weights, x, logits)
+        entrants = {
+            name: timing.Entrant(partial(self._calls, name, x, routings), PEERS[name].eager)
+            for name in self._peers
+            if name not in self._faults
+        }
+        outcomes = timing.compare(
+            entrants,
+            lambda index, output: operands.row_error(output, expected[index]),
+            FP8_TOLERANCE if fp8 else BF16_TOLERANCE,
+            source.device,
+        )
+        outcomes |= {name: Outcome("failed", fault) for name, fault in self._faults.items()}
+
+        active = sum(len(operands.route(case, routing)[1].unique()) for routing in routings)
+        moved = active * case.expert_bytes // _ROUTINGS + 2 * x.nbytes
+        flops = case.flops(tokens)
+        floor = machine.floor_us(rates, flops, moved, fp8)
+        in_order = {name: outcomes[name] for name in self._peers}
+        return Cell(case.label, tokens, in_order, flops, moved, floor)
+
+    def _calls(
+        self, name: str, x: torch.Tensor, routings: list[torch.Tensor]
+    ) -> list[Callable[[], torch.Tensor]]:
+        if refusal := PEERS[name].refusal(self._case):
+            raise timing.Skip(refusal)
+        layer = PEERS[name].build(self._case, self._weights)
+        count = _BASELINE_ROUTINGS if name in BASELINES else _ROUTINGS
+        return [partial(layer, x, logits) for logits in routings[:count]]

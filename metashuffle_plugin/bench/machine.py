@@ -1,0 +1,64 @@
+"""The card, the software, and the measured rates from which floors follow."""
+
+import contextlib
+import platform
+import statistics
+from importlib import metadata
+
+import torch
+
+from metashuffle_plugin.bench.cases import BenchError
+from metashuffle_plugin.bench.operands import Source
+from metashuffle_plugin.bench.timing import Call, Rotation
+
+_PACKAGES = ("metashuffle", "torch", "triton", "vllm", "fbgemm-gpu-genai")
+
+
+def pick_device(cpu: bool) -> torch.device:
+    if cpu:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise BenchError("no CUDA GPU found; use a machine with one, or try a --shape with --cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def card(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU, not a GPU"
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
+
+
+def measure_rates(device: torch.device) -> dict[str, float]:
+    """The read bandwidth in TB/s, and the rates of a large dense GEMM in TFLOP/s."""
+
+    def us(call: Call) -> float:
+        return statistics.median(Rotation([call] * 4, device).time(9))
+
+    source, gpu = Source(device), device.type == "cuda"
+    edge = 8192 if gpu else 128
+    memory, matrix = source.normal(8 * edge, edge), source.normal(edge, edge).bfloat16()
+    megaflops = 2e-6 * edge**3
+    rates = {
+        "read_tbps": 1e-6 * memory.nbytes / us(memory.sum),
+        "bf16_tflops": megaflops / us(lambda: matrix @ matrix.T),
+    }
+    if gpu and torch.cuda.get_device_capability(device) >= (8, 9):
+        fp8, scale = source.fp8(edge, edge), source.scales()
+        rates["fp8_tflops"] = megaflops / us(
+            lambda: torch._scaled_mm(
+                fp8, fp8.T, scale, scale, out_dtype=torch.bfloat16, use_fast_accum=True
+            )
+        )
+    return rates
+
+
+def floor_us(rates: dict[str, float], flops: int, moved_bytes: int, fp8: bool) -> float:
+    """The time to move the bytes or to do the arithmetic, whichever is longer."""
+    tflops = rates["fp8_tflops" if fp8 and "fp8_tflops" in rates else "bf16_tflops"]
+    return round(1e-6 * max(moved_bytes / rates["read_tbps"], flops / tflops), 2)

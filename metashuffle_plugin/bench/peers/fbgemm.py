@@ -1,0 +1,53 @@
+"""Meta's own MetaShuffling kernels, from FBGEMM GenAI."""
+
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+import metashuffle_kernels as ms
+from metashuffle_plugin.bench.cases import Case
+from metashuffle_plugin.bench.peers.base import Layer
+
+
+def refusal(case: Case) -> str | None:
+    if case.llama4 and case.precision in ("bf16", "fp8-row"):
+        return None
+    return "it takes Llama 4's top-1 routing, in BF16 or per-channel FP8"
+
+
+def kernels() -> Any:
+    from fbgemm_gpu.experimental.gen_ai import moe
+
+    return moe
+
+
+def layer(case: Case, weights: ms.ExpertWeights) -> Layer:
+    from triton import testing
+
+    moe = kernels()
+    w13, w2 = weights.w13.view(-1, case.hidden), weights.w2.view(-1, case.width)
+    # By default its autotuner spends 125 ms on each of up to 72 settings of each GEMM.
+    brief_benchmark = partial(testing.do_bench, warmup=1, rep=6)
+
+    def forward(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        scores = logits.sigmoid()
+        counts, experts, tokens = moe.index_shuffling(scores)
+        sizes = counts[: case.experts]
+        scatter = {"_output_tensor": torch.zeros_like(x), "_scatter_add_indices": tokens}
+        if weights.w13_scale is None or weights.w2_scale is None:
+            rows = moe.gather_scale_dense_tokens(x, tokens, experts, scores)
+            inner = moe.silu_mul(*moe.grouped_gemm(rows, w13, sizes).chunk(2, 1))
+            return moe.grouped_gemm(inner, w2, sizes, **scatter)
+        gemm = moe.grouped_gemm_fp8_rowwise
+        rows, scale = moe.gather_scale_quant_dense_tokens(x, tokens, experts, scores)
+        both = gemm(rows, w13, sizes, scale, weights.w13_scale.flatten())
+        inner, scale = moe.silu_mul_quant(*both.chunk(2, 1))
+        return gemm(inner, w2, sizes, scale, weights.w2_scale.flatten(), **scatter)
+
+    def tuned_briefly(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        with patch.object(testing, "do_bench", brief_benchmark):
+            return forward(x, logits)
+
+    return tuned_briefly

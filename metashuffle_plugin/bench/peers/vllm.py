@@ -1,0 +1,146 @@
+"""vLLM's MoE kernels, each behind the router that vLLM gives it."""
+
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+import metashuffle_kernels as ms
+from metashuffle_plugin.bench.cases import Case
+from metashuffle_plugin.bench.operands import route
+from metashuffle_plugin.bench.peers.base import Layer
+
+
+def triton(case: Case, weights: ms.ExpertWeights) -> Layer:
+    """What `--moe-backend triton` serves with, under vLLM's own tunings."""
+    from vllm.model_executor.layers.fused_moe import config, modular_kernel
+    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+    from vllm.model_executor.layers.fused_moe.prepare_finalize import no_dp_ep
+    from vllm.v1.worker import workspace
+
+    moe_config = config.FusedMoEConfig(
+        num_experts=case.experts,
+        experts_per_token=case.top_k,
+        hidden_dim=case.hidden,
+        intermediate_size=case.width,
+        num_local_experts=case.experts,
+        num_logical_experts=case.experts,
+        activation=MoEActivation.SILU,
+        device=weights.w2.device,
+        routing_method=config.RoutingMethodType.Default,
+        moe_parallel_config=config.FusedMoEParallelConfig.make_no_parallel(),
+        in_dtype=torch.bfloat16,
+    )
+    quant_config = config.FUSED_MOE_UNQUANTIZED_CONFIG
+    if case.precision != "bf16":
+        quant_config = config.fp8_w8a8_moe_quant_config(
+            weights.w13_scale,
+            weights.w2_scale,
+            per_act_token_quant=case.precision == "fp8-row",
+            per_out_ch_quant=case.precision == "fp8-row",
+            block_shape=list(weights.block_shape) if weights.block_shape else None,
+        )
+    kernel = modular_kernel.FusedMoEKernel(
+        no_dp_ep.MoEPrepareAndFinalizeNoDPEPModular(), TritonExperts(moe_config, quant_config)
+    )
+    # A workspace for this layer alone: its size then shows in the peak memory, and no other
+    # layer can move it from under a captured graph.
+    manager = workspace.WorkspaceManager(weights.w2.device)
+
+    def layer(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        scores, ids = _route(case, x, logits)
+        with patch.object(workspace, "_manager", manager):
+            return kernel.apply(
+                hidden_states=x,
+                w1=weights.w13,
+                w2=weights.w2,
+                topk_weights=scores,
+                topk_ids=ids,
+                activation=MoEActivation.SILU,
+                global_num_experts=case.experts,
+                expert_map=None,
+                apply_router_weight_on_input=case.llama4,
+            )
+
+    return layer
+
+
+def tma_refusal(case: Case) -> str | None:
+    if case.precision == "fp8-block" and case.block == 128 and case.hidden >= 4096:
+        return None
+    return "it takes FP8 in 128 × 128 blocks, with D of 4,096 or more"
+
+
+def triton_tma(case: Case, weights: ms.ExpertWeights) -> Layer:
+    """`triton` with the TMA down GEMM that vLLM switches on when it finds DeepGEMM."""
+    from vllm.model_executor.layers.fused_moe.experts import triton_moe
+
+    plain = triton(case, weights)
+
+    def layer(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        with patch.object(triton_moe, "is_deep_gemm_e8m0_used", return_value=True):
+            return plain(x, logits)
+
+    return layer
+
+
+def cutlass_refusal(case: Case) -> str | None:
+    return None if case.precision == "fp8-row" else "it takes per-channel FP8 only"
+
+
+def cutlass(case: Case, weights: ms.ExpertWeights) -> Layer:
+    from vllm._custom_ops import scaled_fp8_quant
+    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+    from vllm.model_executor.layers.fused_moe.experts.cutlass_moe import run_cutlass_moe_fp8
+
+    def per_expert(stride: int) -> torch.Tensor:
+        return torch.full((case.experts,), stride, dtype=torch.int64, device=weights.w2.device)
+
+    constants: dict[str, Any] = {
+        "w1": weights.w13,
+        "w2": weights.w2,
+        "w1_scale": weights.w13_scale,
+        "w2_scale": weights.w2_scale,
+        "ab_strides1": per_expert(case.hidden),
+        "ab_strides2": per_expert(case.width),
+        "c_strides1": per_expert(2 * case.width),
+        "c_strides2": per_expert(case.hidden),
+        "activation": MoEActivation.SILU,
+        "global_num_experts": case.experts,
+        "per_act_token": True,
+        "per_out_ch": True,
+        "use_batched_format": False,
+        **dict.fromkeys(("expert_map", "a2_scale", "expert_num_tokens", "permute_scratch")),
+    }
+
+    def layer(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        scores, ids = _route(case, x, logits)
+        if case.llama4:
+            x, scores = x * scores.to(x.dtype), torch.ones_like(scores)
+        quantized, scale = scaled_fp8_quant(x, use_per_token_if_dynamic=True)
+        out = torch.empty_like(x)
+        run_cutlass_moe_fp8(
+            output=out,
+            hidden_states=quantized,
+            a1q_scale=scale,
+            topk_ids=ids,
+            topk_weights=scores,
+            workspace13=x.new_empty(ids.numel(), 2 * case.width),
+            workspace2=x.new_empty(ids.numel(), max(case.hidden, case.width)),
+            out_dtype=x.dtype,
+            **constants,
+        )
+        return out
+
+    return layer
+
+
+def _route(case: Case, x: torch.Tensor, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if case.llama4:  # vLLM routes Llama 4 in plain PyTorch.
+        scores, ids = route(case, logits)
+        return scores, ids.int()
+    from vllm.model_executor.layers.fused_moe import fused_topk
+
+    scores, ids, _ = fused_topk(x, logits, case.top_k, renormalize=True)
+    return scores, ids

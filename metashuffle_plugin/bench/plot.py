@@ -1,0 +1,112 @@
+"""Results as a picture."""
+
+import math
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import PercentFormatter
+
+from metashuffle_plugin.bench.results import BASELINES, OURS, Cell, Results
+
+_OUR_COLOR, _GREY = "#d1361f", "#666666"
+_PEERS = {
+    OURS: ("MetaShuffle", _OUR_COLOR),
+    "vllm-triton": ("vLLM Triton", "#1f6fb2"),
+    "vllm-tma": ("vLLM Triton, TMA", "#62b8e0"),
+    "vllm-cutlass": ("vLLM CUTLASS", "#8a6bbe"),
+    "fbgemm": ("FBGEMM GenAI", "#1b9e77"),
+    "grouped-mm": ("torch._grouped_mm", "#d9a520"),
+    "padding": ("padding", "#555555"),
+    "slicing": ("slicing", "#aaaaaa"),
+}
+_COLUMNS = 4
+
+
+def draw(results: Results, path: Path) -> None:
+    figure = _meta(results) if results.suite == "meta" else _layers(results)
+    figure.savefig(path, dpi=140)
+
+
+def _layers(results: Results) -> Figure:
+    """A panel for each case, and one for the mean over them."""
+    cases = list(dict.fromkeys(cell.case for cell in results.cells))
+    means = results.mean_speedups()
+    panels = len(cases) + bool(means)
+    columns, rows = min(panels, _COLUMNS), math.ceil(panels / _COLUMNS)
+    figure = Figure(figsize=(max(3.1 * columns, 8), 2.8 * rows + 1), layout="constrained")
+    figure.suptitle(f"Speed of the MoE layer as a share of the hardware's limit: {results.card}")
+    lines: dict[object, Line2D] = {}
+    for index, case in enumerate(cases):
+        axes = figure.add_subplot(rows, columns, index + 1)
+        _case(axes, [cell for cell in results.cells if cell.case == case])
+        axes.set_ylabel("" if index % columns else "floor / time (higher is faster)")
+        lines |= {line.get_label(): line for line in axes.get_lines()}
+    if means:
+        _means(figure.add_subplot(rows, columns, panels), means)
+    handles = [lines[label] for label, _ in _PEERS.values() if label in lines]
+    if handles:
+        across = len(handles) if columns == _COLUMNS else 4
+        figure.legend(handles=handles, loc="outside lower center", ncols=across, frameon=False)
+    return figure
+
+
+def _case(axes: Axes, cells: list[Cell]) -> None:
+    cells = sorted(cells, key=lambda cell: cell.tokens)
+    for name, (label, color) in _PEERS.items():
+        if not any(cell.us(name) for cell in cells):
+            continue
+        axes.plot(
+            [(cell.floor_us or math.nan) / (cell.us(name) or math.nan) for cell in cells],
+            "o--" if name in BASELINES else "o-",
+            label=label,
+            color=color,
+            linewidth=2.6 if name == OURS else 1.2,
+            markersize=5 if name == OURS else 3,
+            zorder=3 if name == OURS else 2,
+        )
+    axes.set_ylim(0, max(1.0, axes.get_ylim()[1]))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.grid(axis="y", color="#e8e8e8")
+    _label(axes, cells[0].case, [cell.tokens for cell in cells])
+
+
+def _means(axes: Axes, means: dict[int, float]) -> None:
+    bars = axes.bar(range(len(means)), list(means.values()), width=0.65, color=_OUR_COLOR)
+    axes.bar_label(bars, fmt="%.2f×", padding=2, fontsize=9)
+    axes.axhline(1, color=_GREY, linewidth=1, linestyle=":")
+    axes.margins(y=0.12)
+    _label(axes, "Best peer / ours, geometric mean", list(means))
+
+
+def _label(axes: Axes, title: str, tokens: list[int]) -> None:
+    axes.set_title(title, fontsize=10.5)
+    axes.set_xticks(range(len(tokens)), [f"{count:,}" for count in tokens], fontsize=9)
+    axes.set_xlabel("tokens", color=_GREY)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _meta(results: Results) -> Figure:
+    """Our speed-up over Meta's figures, and over the two other ways to shuffle."""
+    figure = Figure(figsize=(13, 3.8), layout="constrained")
+    figure.suptitle(f"MetaShuffle's speed-up: {results.card}")
+    titles = {"": "over Meta's figures", "pytorch": "over PyTorch", "fbgemm": "over FBGEMM GenAI"}
+    for index, (name, title) in enumerate(titles.items()):
+        ratios = {
+            cell.case.replace(", ", "\n")
+            if cell.target_us
+            else f"{cell.case}, T={cell.tokens}": theirs / ours
+            for cell in results.cells
+            if (theirs := cell.us(name) if name else cell.target_us) and (ours := cell.us(OURS))
+        }
+        axes = figure.add_subplot(1, len(titles), index + 1)
+        bars = axes.barh(list(ratios), list(ratios.values()), height=0.6, color=_OUR_COLOR)
+        axes.bar_label(bars, fmt="%.2f×", padding=2)
+        axes.axvline(1, color=_GREY, linewidth=1, linestyle=":")
+        axes.set_title(title, fontsize=10.5)
+        axes.tick_params(labelsize=8.5)
+        axes.margins(x=0.25)
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure

@@ -1,0 +1,172 @@
+"""Results as tables, for a terminal or in Markdown."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+
+from metashuffle_plugin.bench.results import OURS, Cell, Outcome, Results
+
+_NONE = "-"
+_RATE_NAMES = {"read_tbps": "TB/s read", "bf16_tflops": "TFLOP/s in BF16", "fp8_tflops": "in FP8"}
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def show(results: Results) -> None:
+    console = Console(markup=False, highlight=False)
+    print(_heading(results))
+    for title, header, rows in _tables(results):
+        table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for index, name in enumerate(header):
+            table.add_column(name, justify="right" if index else "left", no_wrap=True)
+        for row in rows:
+            table.add_row(*row)
+        # A table wider than the terminal keeps its digits.
+        table.width = console.measure(table, options=console.options.update_width(1000)).maximum
+        console.width = max(console.width, table.width)
+        console.print(f"\n{title}", style="bold")
+        console.print(table)
+    print(*_notes(results), sep="\n")
+
+
+def markdown(results: Results) -> str:
+    parts = [_heading(results)]
+    for title, header, rows in _tables(results):
+        lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
+        parts += [f"**{title}**", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+    notes = [*_notes(results), f"Method: {results.method}", f"Command: `{results.command}`"]
+    return "\n\n".join([*parts, "\n".join(f"- {note}" for note in notes)])
+
+
+def _heading(results: Results) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
+    rates = ", ".join(
+        f"{rate:{',.0f' if rate >= 100 else '.3g'}} {_RATE_NAMES[name]}"
+        for name, rate in results.rates.items()
+    )
+    return f"{results.card}: {rates}. {versions}."
+
+
+def _tables(results: Results) -> list[Table]:
+    if results.suite == "meta":
+        tables = [_meta_figures(results), _meta_shuffling(results)]
+    else:
+        tables = [_times(results), _memory(results), _means(results)]
+    return [table for table in tables if table.rows]
+
+
+def _times(results: Results) -> Table:
+    names = results.timed_layers()
+    header = ["case", "T", "floor", *names, "best peer / ours", "TFLOP/s", "TB/s"]
+    rows = [
+        [*_where(cell), _us(cell.floor_us)]
+        + [_time(cell, name) for name in names]
+        + [_number(cell.speedup(), ".2f"), *_throughput(cell)]
+        for cell in results.cells
+    ]
+    return Table("Time in µs, and our throughput", header, rows)
+
+
+def _memory(results: Results) -> Table:
+    def mebibytes(outcome: Outcome) -> str:
+        return _NONE if outcome.peak_bytes is None else f"{outcome.peak_bytes / 2**20:,.1f}"
+
+    names, tokens = results.timed_layers(), max((cell.tokens for cell in results.cells), default=0)
+    rows = [
+        [cell.case, *(mebibytes(cell.outcomes[name]) for name in names)]
+        for cell in results.cells
+        if cell.tokens == tokens and cell.outcomes[OURS].peak_bytes is not None
+    ]
+    return Table(f"Peak extra memory in MiB at T = {tokens:,}", ["case", *names], rows)
+
+
+def _means(results: Results) -> Table:
+    speedups = results.speedups()
+    rows = [
+        ["geometric mean", *(f"{mean:.2f}" for mean in results.mean_speedups().values())],
+        ["worst case", *(f"{min(values):.2f}" for values in speedups.values())],
+        ["cases", *(str(len(values)) for values in speedups.values())],
+    ]
+    header = ["T", *(f"{tokens:,}" for tokens in speedups)]
+    return Table("Best peer's time / ours", header, rows if speedups else [])
+
+
+def _meta_figures(results: Results) -> Table:
+    header = ["case", "T", "floor", OURS, "TFLOP/s", "TB/s", "Meta's H100", "target"]
+    rows = [
+        [
+            *(*_where(cell), _us(cell.floor_us), _time(cell, OURS), *_throughput(cell)),
+            *(cell.published, _us(cell.target_us), _over_ours(cell, cell.target_us)),
+        ]
+        for cell in results.cells
+        if cell.target_us
+    ]
+    return Table("Time in µs beside Meta's", [*header, "target / ours"], rows)
+
+
+def _meta_shuffling(results: Results) -> Table:
+    others = ("pytorch", "fbgemm")
+    header = ["case", "T", OURS, *others, *(f"{name} / ours" for name in others), "Meta's H100"]
+    rows = [
+        _where(cell)
+        + [_time(cell, name) for name in (OURS, *others)]
+        + [*(_over_ours(cell, cell.us(name)) for name in others), cell.published]
+        for cell in results.cells
+        if not cell.target_us
+    ]
+    return Table("Index shuffling in µs", header, rows)
+
+
+def _notes(results: Results) -> list[str]:
+    """The run's notes, and why each time that is missing is so."""
+    places: dict[str, list[Cell]] = defaultdict(list)
+    verbs = {"skipped": "does not apply", "failed": "FAILED", "wrong": "is WRONG"}
+    for cell in results.cells:
+        for name, outcome in cell.outcomes.items():
+            if outcome.status != "ok":
+                places[f"{name} {verbs[outcome.status]}: {outcome.reason}"].append(cell)
+
+    def listed(cells: list[Cell]) -> str:
+        whole = {c.case for c in cells} - {c.case for c in results.cells if c not in cells}
+        names = (c.case if c.case in whole else f"{c.case} at T={c.tokens}" for c in cells)
+        return "; ".join(dict.fromkeys(names))
+
+    cut = (
+        [] if results.finished else ["This run was cut off; these are the cells that it finished."]
+    )
+    return cut + results.notes + [f"{why} ({listed(cells)})." for why, cells in places.items()]
+
+
+def _where(cell: Cell) -> list[str]:
+    return [cell.case, f"{cell.tokens:,}"]
+
+
+def _time(cell: Cell, name: str) -> str:
+    outcome = cell.outcomes[name]
+    return outcome.status.upper() if outcome.status in ("failed", "wrong") else _us(outcome.us)
+
+
+def _throughput(cell: Cell) -> list[str]:
+    if not (us := cell.us(OURS)):
+        return [_NONE, _NONE]
+    return [f"{1e-6 * cell.flops / us:,.1f}", f"{1e-6 * cell.bytes / us:.2f}"]
+
+
+def _over_ours(cell: Cell, us: float | None) -> str:
+    ours = cell.us(OURS)
+    return _number(us / ours if us and ours else None, ".2f")
+
+
+def _us(value: float | None) -> str:
+    return _number(value, ".1f" if value and value < 100 else ",.0f")
+
+
+def _number(value: float | None, form: str) -> str:
+    return _NONE if value is None else format(value, form)

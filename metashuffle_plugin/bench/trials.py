@@ -1,0 +1,94 @@
+"""Run the layers that compile once in other processes, side by side, before anything is timed.
+
+This fills Triton's cache on all cores. It also finds a layer that faults, which in the timing
+process would ruin the CUDA context for all the others.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import astuple
+from typing import NamedTuple
+
+import torch
+
+from metashuffle_plugin.bench.cases import Case
+from metashuffle_plugin.bench.operands import Source
+from metashuffle_plugin.bench.peers import PEERS
+
+_MAX_PROCESSES = 14
+_SCRATCH_BYTES = 3 * 2**30
+_TIMEOUT_SECONDS = 600
+_FAULT_STATUS = 86
+
+
+class Trial(NamedTuple):
+    peer: str
+    case: Case
+    tokens: list[int]
+
+
+def plan(peers: list[str], cases: list[Case], tokens: list[int]) -> list[Trial]:
+    """The longest trials first. FBGEMM tunes for each token count, so each is a trial."""
+    trials = [
+        Trial(name, case, counts)
+        for name in peers
+        for case in cases
+        if PEERS[name].compiles and not PEERS[name].refusal(case)
+        for counts in ([[count] for count in tokens] if name == "fbgemm" else [tokens])
+    ]
+    return sorted(trials, key=lambda trial: trial.peer != "fbgemm")
+
+
+def run(trials: list[Trial]) -> Iterator[tuple[Trial, str | None]]:
+    """Yield each trial as it ends, with its fault if it had one."""
+    largest = max(trial.case.experts * trial.case.expert_bytes for trial in trials)
+    fitting = torch.cuda.mem_get_info()[0] // (largest + _SCRATCH_BYTES)
+    processes = max(1, min(_MAX_PROCESSES, len(os.sched_getaffinity(0)), fitting))
+    pool = ThreadPoolExecutor(processes)
+    try:
+        pending = {pool.submit(fault_of, trial, "cuda"): trial for trial in trials}
+        for future in as_completed(pending):
+            yield pending[future], future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def fault_of(trial: Trial, device: str) -> str | None:
+    """How the trial ruined its process. An ordinary error is left for the timing to report."""
+    job = json.dumps([trial.peer, astuple(trial.case), trial.tokens, device])
+    command = [sys.executable, "-m", __name__, job]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
+    except subprocess.TimeoutExpired:
+        return f"a trial run did not end within {_TIMEOUT_SECONDS} s"
+    if done.returncode == _FAULT_STATUS:
+        return f"a trial run faulted: {done.stdout.splitlines()[-1]}"
+    if done.returncode in (-signal.SIGSEGV, -signal.SIGABRT):
+        return f"a trial run died of {signal.Signals(-done.returncode).name}"
+    return None
+
+
+def _main(job: str) -> int:
+    name, fields, token_counts, device = json.loads(job)
+    case, source = Case(*fields), Source(torch.device(device))
+    weights = source.weights(case)
+    for tokens in token_counts:
+        with contextlib.suppress(Exception):
+            logits = source.logits(1, tokens, case.experts, case.top_k, 0.0)[0]
+            PEERS[name].build(case, weights)(source.normal(tokens, case.hidden).bfloat16(), logits)
+    try:
+        torch.get_device_module(device).synchronize()
+    except RuntimeError as fault:
+        print(str(fault).splitlines()[0], flush=True)
+        return _FAULT_STATUS
+    return 0
+
+
+if __name__ == "__main__":
+    os._exit(_main(sys.argv[1]))  # A library that crashes while it unloads has not faulted.
