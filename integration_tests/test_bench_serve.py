@@ -1,0 +1,65 @@
+"""The instruments of scripts/serve_bench.py, checked without a server."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from checkpoints import write_config
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm_blocks import Loaded, engine_config
+from vllm_server import serve_arguments
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))
+
+import serve_bench
+
+JOBS = serve_bench.jobs_for(["scout", "qwen3"], ["bf16", "fp8"], 48)
+
+
+def test_vllm_takes_the_options(tmp_path):
+    parser = FlexibleArgumentParser()
+    ServeSubcommand().subparser_init(parser.add_subparsers())
+    arguments = serve_arguments(tmp_path, "metashuffle", 8000, tmp_path, JOBS[0].options())
+    parsed = parser.parse_args(["serve", *arguments])
+    assert (parsed.worker_extension_cls, parsed.load_format) == ("serve_bench.Weights", "dummy")
+    assert max(parsed.cudagraph_capture_sizes) == parsed.max_num_seqs == 128
+
+
+@pytest.mark.usefixtures("single_rank")
+@pytest.mark.parametrize("job", JOBS[::2], ids=lambda job: job.name)
+def test_redrawn_weights_are_of_a_real_size_and_spread_the_tokens(job, tmp_path):
+    model = replace(job.model, hidden=256, width=128, experts=8, layers=1, heads=4, vocab=256)
+    model = replace(model, top_k=min(model.top_k, 2))
+    config = engine_config(write_config(model, tmp_path), load_format="dummy")
+    loaded, worker = Loaded.load(model, config), serve_bench.Weights()
+    worker.get_model = lambda: loaded.module
+    worker.bench_redraw()
+
+    assert worker.bench_watch_routes() == {"layers": 1}
+    x = loaded.module.model.embed_tokens.weight[:128].detach()
+    assert 0.02 < loaded(x).float().std() < 0.2
+    spread = worker.bench_spread()
+    assert spread["experts_used"] == 1
+    assert spread["busiest_over_mean"] < 2
+    assert torch.all(loaded.module.model.norm.weight == 1)
+
+
+@pytest.mark.parametrize("free", [84 * 10**9, 149 * 10**9])
+def test_waves_hold_every_server_once_and_fit(free):
+    waves = serve_bench.waves(JOBS, free)
+    assert sorted(job.label for wave in waves for job in wave) == sorted(j.label for j in JOBS)
+    assert all(sum(job.memory_bytes for job in wave) <= free for wave in waves)
+    assert len(waves) < len(JOBS)
+
+
+def test_the_summary_takes_the_mean_over_precisions():
+    times = {"bf16": (1.0, 4.0), "fp8": (3.0, 3.0)}
+    rows = [
+        {"model": f"scout-{precision}", "layers": 48, "backend": backend, "tpot_ms": time}
+        for precision, pair in times.items()
+        for backend, time in zip(("metashuffle", "triton"), pair, strict=True)
+    ]
+    assert "geometric mean | 0.500 of 2 | - | - |" in serve_bench.summary(rows)
