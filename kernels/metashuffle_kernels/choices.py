@@ -42,6 +42,7 @@ def choose(
             _slicing(tokens * top_k * problem.width, problem.hidden * item_bytes, 4, target),
             _slicing(tokens * problem.hidden, top_k * problem.width * item_bytes, 8, target),
         )
+    regular = regular and problem.scale_block[0] in (0, 1, 128)
     block_m = choose_block_m(tokens * top_k / problem.global_experts, target)
     step = min(filter(None, (problem.scale_block[1], x_group)), default=0)
     up_shape = GemmShape(problem.width, problem.hidden, item_bytes, True, step, regular)

@@ -158,6 +158,7 @@ class MoELayer:
             return batch.out.copy_(result)
         if len(batch.x) == 0:
             return batch.out
+        _check_overlaps(batch)
         if self._shared is None:
             self._provider.run(self._weights, batch)
         else:
@@ -208,7 +209,7 @@ class MoELayer:
                 f"workspace has {workspace.nbytes} bytes, and {tokens} tokens need {needed}; "
                 "size it with workspace_bytes()"
             )
-        return workspace.view(-1).view(torch.uint8)
+        return workspace.view(-1).view(torch.uint8)[:needed]
 
 
 def _describe(
@@ -234,6 +235,26 @@ def _describe(
         static_intermediate=weights.intermediate_scale is not None,
         precise=precise,
     )
+
+
+def _check_overlaps(batch: Batch) -> None:
+    """What a call writes must lie apart from what it reads, except that `out` may be x itself."""
+    x, out = batch.x, batch.out
+    in_place = x.data_ptr() == out.data_ptr() and x.is_contiguous() and x.dtype == out.dtype
+    if not in_place and _overlap(out, x):
+        raise ValueError("out overlaps x; pass x itself, or a buffer apart from it")
+    if batch.workspace is not None:
+        for name, tensor in zip(batch._fields[:-1], batch, strict=False):
+            if tensor is not None and _overlap(batch.workspace, tensor):
+                raise ValueError(f"workspace overlaps {name}; pass a buffer apart from it")
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    def end(t: torch.Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
+        return t.data_ptr() + (last + 1) * t.itemsize
+
+    return a.numel() > 0 and a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
 def _check_buffer(name: str, buffer: torch.Tensor) -> None:

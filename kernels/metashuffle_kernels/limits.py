@@ -12,4 +12,6 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 # A dynamic scale never goes below this, so that a row of zeros divides by something.
 MIN_SCALE = 1e-30
+# The same for the sum of a token's scores.
+MIN_SCORE_SUM = torch.finfo(torch.float32).tiny
 SCALE_BLOCK_SIZES = (32, 64, 128)

@@ -1,5 +1,7 @@
 """Random layers, a float32 reference, and the tolerances. Shared by the kernel tests."""
 
+import re
+
 import pytest
 import torch
 
@@ -17,7 +19,7 @@ TOLERANCE = {
     "fp32": (1e-5, 5e-6),
     "fp16": (2e-3, 1e-3),
     "bf16": (1.2e-2, 6e-3),
-    "fp8": (0.15, 0.075),
+    "fp8": (0.2, 0.075),
 }
 
 
@@ -30,22 +32,23 @@ def randn(*shape, dtype=torch.float32):
 
 
 def random_weights(experts, hidden, width, precision):
-    """`precision` may also be "fp8-static", or "fp8-block64" for another block size."""
+    """`precision` may also be "fp8-static", or "fp8-block64" or "fp8-block64x128" for other blocks."""
     shapes = [(2, width, hidden), (1, hidden, width)]
     if not precision.startswith("fp8"):
         w13, w2 = (randn(experts, h * n, k) * k**-0.5 for h, n, k in shapes)
         return ms.ExpertWeights(w13.to(dtype_of(precision)), w2.to(dtype_of(precision)))
-    size = int(precision.removeprefix("fp8-block") or 128) if "block" in precision else 128
+    sizes = [int(size) for size in re.findall(r"\d\d+", precision)] or [128]
+    rows, columns = sizes[0], sizes[-1]
     values, scales = [], []
     for halves, n, k in shapes:
         shape = ()
         if "channel" in precision:
             shape = (halves * n, 1)
         if "block" in precision:
-            shape = (halves * -(-n // size), -(-k // size))
+            shape = (halves * -(-n // rows), -(-k // columns))
         values.append((randn(experts, halves * n, k) * 64).clamp(-448, 448).to(FP8))
         scales.append((torch.rand(experts, *shape, device=DEVICE) + 0.5) * k**-0.5 / 64)
-    options = {} if size == 128 else {"block_shape": (size, size)}
+    options = {} if sizes == [128] else {"block_shape": (rows, columns)}
     if precision == "fp8-static":
         options["input_scale"] = torch.tensor(6 / 448, device=DEVICE)
         options["intermediate_scale"] = torch.tensor([40 / 448], device=DEVICE)

@@ -14,6 +14,7 @@ from metashuffle_kernels import settings, support
 W, W8 = random_weights(4, 64, 32, "fp32"), random_weights(4, 64, 32, "fp8-channel")
 X, LOGITS, TOP2 = randn(3, 64), randn(3, 4), ms.Routing(2)
 IDS, SIZES = LOGITS[:, :2].int(), torch.ones(4, dtype=torch.int32, device=DEVICE)
+BUFFER = randn(1000, 64)
 
 
 def moe(x=X, logits=LOGITS, weights=W, routing=TOP2, **options):
@@ -55,6 +56,8 @@ BAD_VALUES = {
     "4 tokens, over the limit of 3": lambda: call(randn(4, 64)),
     "131073 tokens": lambda: moe(X[:1].expand(131073, 64)),
     "out must be contiguous": lambda: call(out=randn(64, 3).T),
+    "out overlaps x": lambda: call(BUFFER[:3], out=BUFFER[1:4]),
+    "workspace overlaps out": lambda: call(out=BUFFER[:3], workspace=BUFFER),
     "workspace has 16 bytes": lambda: call(workspace=randn(4)),
     "go with FP8 weights": lambda: call(X.to(FP8), x_scale=randn(3, 1)),
     r"topk_weights must have shape \[3, 2\]": lambda: ms.experts(

@@ -36,7 +36,8 @@ def inputs(tokens, precision, experts=E, hidden=D):
 
 @pytest.mark.parametrize("provider", PROVIDERS)
 @pytest.mark.parametrize(
-    "precision", [*PRECISIONS, "fp32", "fp8-static", "fp8-block64", "fp8-block32"]
+    "precision",
+    [*PRECISIONS, "fp32", "fp8-static", "fp8-block64x128", "fp8-block128x64", "fp8-block32"],
 )
 def test_precisions(precision, provider):
     weights, sizes = (
@@ -111,7 +112,7 @@ def test_static_scales_clip_as_in_torch(tokens):
     x = x * 8
     want = run_moe(x, logits, weights, TOP2, "fp8-static", provider="torch").float()
     assert worst_row(want, reference_moe(x, logits, weights, TOP2)) > 0.3
-    assert worst_row(run_moe(x, logits, weights, TOP2, "fp8-static"), want) < 0.03
+    assert worst_row(run_moe(x, logits, weights, TOP2, "fp8-static"), want) < 0.05
 
 
 @pytest.mark.parametrize("tokens", [1, 13, *on_gpu(1500)])

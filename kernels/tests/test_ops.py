@@ -119,3 +119,13 @@ def test_the_blocks_replay_in_a_graph():
     scores.normal_()
     graph.replay()
     assert torch.equal(out, call())
+
+
+@pytest.mark.usefixtures("_both_ways")
+@pytest.mark.parametrize("rows", [2, *on_gpu(512)])
+def test_grouped_gemm_adds_nothing_outside_its_tensor(rows):
+    x, w, around = (randn(n, 64, dtype=torch.float16) for n in (rows, 64, 8))
+    before, indices = around.clone(), torch.tensor([-1, 3] * (rows // 2), device=DEVICE)
+    options = {"_output_tensor": around[2:4], "_scatter_add_indices": indices}
+    ms.ops.grouped_gemm(x, w, torch.tensor([rows], device=DEVICE), **options)
+    assert torch.equal(around, before)

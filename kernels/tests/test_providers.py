@@ -7,6 +7,7 @@ import torch
 from cases import assert_rows_close, make_layer, randn, random_weights, reference_moe
 
 import metashuffle_kernels as ms
+from metashuffle_kernels import choices
 from metashuffle_kernels.target import capability
 
 
@@ -30,14 +31,18 @@ def test_the_choice_is_logged_once_for_layers_of_one_shape(caplog):
 def test_portable_kernels_take_over_if_the_tuned_ones_fail_to_build(monkeypatch, caplog):
     if capability(torch.device("cuda")) != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    from metashuffle_kernels.stages import pipelined_gemm
+    choose = choices.choose_tiling
 
-    # Sums of 24 columns fit no tensor-core instruction, so the real compiler rejects the kernel.
-    real = pipelined_gemm._Tile
-    monkeypatch.setattr(pipelined_gemm, "_Tile", lambda n, *rest: real(type(n)(24), *rest))
+    def choose_too_many_stages(shape, block_m, target):
+        tiling = choose(shape, block_m, target)
+        return tiling._replace(stages=12) if tiling.pipelined else tiling
+
+    monkeypatch.setattr(choices, "choose_tiling", choose_too_many_stages)
     weights, routing = random_weights(3, 320, 128, "bf16"), ms.Routing(2)
     layer = make_layer(weights, routing, "bf16", 4096)
     assert layer.provider == "triton-portable"
     assert "tuned for Hopper failed to build" in caplog.text
+    assert "shared memory" in caplog.text
+    caplog.clear()
     x, logits = randn(4096, 320, dtype=torch.bfloat16), randn(4096, 3, dtype=torch.bfloat16)
     assert_rows_close(layer(x, logits), reference_moe(x, logits, weights, routing), "bf16")

@@ -26,7 +26,7 @@ def grouped_gemm(
         _use_warp_specialization: False rules out the warp-specialised kernel.
         _output_tensor, _scatter_add_indices: [rows, N] and [M]. Row i of the result is added to row
             `_scatter_add_indices[i]` of this tensor, which is returned. The adds are atomic, so
-            bits can vary between runs where an index repeats.
+            bits can vary between runs where an index repeats. An index outside it adds nothing.
 
     Returns:
         [M, N] in the dtype of x. Rows past the last group are undefined, and cost nothing.
@@ -128,4 +128,5 @@ def _grouped_gemm(
         if indices is None:
             out[rows] = y
         else:
-            out.index_add_(0, indices[rows], y.to(out.dtype))
+            inside = (indices[rows] >= 0) & (indices[rows] < len(out))
+            out.index_add_(0, indices[rows][inside], y[inside].to(out.dtype))

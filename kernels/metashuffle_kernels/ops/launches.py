@@ -61,7 +61,7 @@ def grouped_gemm(
     block_m = choices.choose_block_m(rows / groups, target)
 
     tiles = x.new_empty((max_tiles(rows, groups, block_m), TILE_FIELDS), dtype=torch.int32)
-    order = None if indices is None else dense(indices)
+    order = None if indices is None else dense(indices.where(indices < len(out), -1))
     plan = Plan(order, None, tiles, tiles.new_empty(1), tl.constexpr(block_m))
     g = Gemm(
         as_rows(dense(x), None if x_scale is None else dense(x_scale)),

@@ -2,7 +2,7 @@
 
 import torch
 
-from metashuffle_kernels.limits import FP8, FP8_MAX, MIN_SCALE
+from metashuffle_kernels.limits import FP8, FP8_MAX, MIN_SCALE, MIN_SCORE_SUM
 from metashuffle_kernels.options import Activation, Routing
 from metashuffle_kernels.problem import Batch, Problem, scale_group
 from metashuffle_kernels.providers.base import Provider
@@ -83,7 +83,7 @@ def select_experts(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor
     scores = logits.softmax(dim=1) if routing.scoring == "softmax" else logits.sigmoid()
     scores = scores.gather(1, ids)
     if routing.renormalize:
-        scores = scores / scores.sum(dim=1, keepdim=True).clamp(min=MIN_SCALE)
+        scores = scores / scores.sum(dim=1, keepdim=True).clamp(min=MIN_SCORE_SUM)
     return ids, scores
 
 

@@ -15,7 +15,7 @@ class Fusion(NamedTuple):
     GATHER: tl.constexpr  # K, if input rows are tokens; 0 if they are positions
     WEIGHTED: tl.constexpr  # multiply by the routing weight, ahead of any activation
     SCATTER: tl.constexpr  # output rows are routes, and not positions
-    ACCUMULATE: tl.constexpr  # add to the output, atomically
+    ACCUMULATE: tl.constexpr  # add to the output, atomically; a negative row is skipped
     PRECISE: tl.constexpr  # sum FP8 products in float32, at most 128 terms at a time
 
 
@@ -91,6 +91,6 @@ def write(g: Gemm, rows: tl.tensor, columns: tl.tensor, values: tl.tensor, live:
     pointers = row_pointers(g.out, rows)[:, None] + columns[None, :]
     mask = live[:, None] & (columns < g.w.ROWS)[None, :]
     if g.fusion.ACCUMULATE:
-        tl.atomic_add(pointers, values, mask, sem="relaxed")
+        tl.atomic_add(pointers, values, mask & (rows >= 0)[:, None], sem="relaxed")
     else:
         tl.store(pointers, values, mask)

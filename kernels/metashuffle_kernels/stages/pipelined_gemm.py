@@ -327,6 +327,7 @@ def _scales(
     if g.a.GROUP:
         rows = row_scale(g.a, source, k)
     if g.w.SCALE_COLUMNS:
+        gl.static_assert(tile.N <= g.w.SCALE_ROWS, "a panel must lie in one scale block")
         left = weight_scale(g.w, expert, 0, column, k)
         if g.gate is not None:
             right = weight_scale(g.w, expert, 1, column, k)

@@ -14,7 +14,7 @@ from metashuffle_kernels.stages.launch import ceil_pow2, constants
 _ID_MASK = tl.constexpr(limits.MAX_EXPERTS - 1)
 _NAN_KEY = tl.constexpr(-0x7F810000)  # below that of minus infinity
 _NO_KEY = tl.constexpr(-0x7FFF0000)  # below that of NaN
-_MIN_SUM = tl.constexpr(limits.MIN_SCALE)
+_MIN_SUM = tl.constexpr(limits.MIN_SCORE_SUM)
 
 
 class Router(NamedTuple):
