@@ -261,13 +261,13 @@ def _routed_tensors(model: Model, layer: int, device: str) -> dict[str, torch.Te
     matrices = expert_weights(model, layer, device)
     # The largest values that a static scale must cover: of the input, and of the activation.
     for name, matrix, largest in zip(_projections(model), matrices, (8.0, 8.0, 64.0), strict=True):
-        for suffix, stacked in _quantize(matrix, model.precision, largest).items():
+        for suffix, stacked in quantize(matrix, model.precision, largest).items():
             for expert, tensor in enumerate(stacked.cpu()):
                 tensors[f"{model.block_name(layer)}.experts.{expert}.{name}.{suffix}"] = tensor
     return tensors
 
 
-def _quantize(matrix: torch.Tensor, precision: str, largest: float) -> dict[str, torch.Tensor]:
+def quantize(matrix: torch.Tensor, precision: str, largest: float) -> dict[str, torch.Tensor]:
     """The checkpoint's tensors for one projection, each with E as its first dimension."""
     if precision == "bf16":
         return {"weight": matrix}

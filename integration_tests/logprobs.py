@@ -39,17 +39,14 @@ def collect(server, vocab: int) -> dict[str, torch.Tensor]:
         for _ in range(requests):
             prompts = [generator.choices(range(vocab), k=length) for _ in range(together)]
             if phase in PREFILLS:
-                for choice in server.complete(prompts, 1, prompt_logprobs=vocab):
-                    for position in choice["prompt_logprobs"][1:]:
-                        rows[phase].append([position[str(t)]["logprob"] for t in range(vocab)])
+                rows[phase] += server.prefill_logprobs(prompts, vocab)
                 continue
-            choices = server.complete(prompts, 1 + DECODE_STEPS, logprobs=vocab)
-            for prompt, choice in zip(prompts, choices, strict=True):
+            answers = server.decode_logprobs(prompts, 1 + DECODE_STEPS, vocab)
+            for prompt, (tokens, positions) in zip(prompts, answers, strict=True):
                 # The checkpoints count upwards, so every server decodes from the same tokens.
                 counted = [(prompt[-1] + 1 + step) % vocab for step in range(1 + DECODE_STEPS)]
-                assert choice["token_ids"] == counted, f"{phase}: decoded {choice['token_ids']}"
-                for position in choice["logprobs"]["top_logprobs"][1:]:  # The first is prefill's.
-                    rows[phase].append([position[f"token_id:{t}"] for t in range(vocab)])
+                assert tokens == counted, f"{phase}: decoded {tokens}"
+                rows[phase] += positions[1:]  # The first is prefill's.
     return {phase: torch.tensor(values) for phase, values in rows.items()}
 
 

@@ -1,4 +1,5 @@
-"""vLLM's own MoE blocks, loaded from checkpoints, give the right output on our experts."""
+"""vLLM's own MoE blocks, loaded from block_reference import assert_rows_match, routed_output
+from checkpoints, give the right output on our experts."""
 
 import dataclasses
 import gc
@@ -6,17 +7,16 @@ import weakref
 
 import pytest
 import torch
+from block_reference import assert_rows_match, routed_output
 from checkpoints import Model, write_checkpoint
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import get_model_loader, reload
 from vllm_blocks import (
     DEVICE,
     Loaded,
-    assert_rows_match,
     bare_layer,
     engine_config,
     forward_pass,
-    routed_output,
 )
 
 pytestmark = pytest.mark.usefixtures("single_rank")

@@ -5,108 +5,38 @@ figures. METASHUFFLE_SERVE_RESULTS names a folder that keeps each server's log, 
 log-probabilities. METASHUFFLE_SERVE_TIMEOUT is the seconds that a server may take to start.
 """
 
-import json
 import os
 import re
 import shutil
-import traceback
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import logprobs
 import pytest
 import torch
 from checkpoints import Model, write_checkpoint
-from safetensors.torch import save_file
+from serve_runs import MODELS, OUR_KERNELS, Run, agreements, logprobs_at, send_many_sizes
 from vllm_server import SMALL_SERVER, Server
-
-import metashuffle_kernels
 
 pytestmark = pytest.mark.gpu
 
-# Llama 4 Scout's experts on one of eight GPUs, Qwen3-30B-A3B's, and a model that vLLM routes.
-SCOUT = Model("llama4", hidden=5120, width=1024, experts=16, top_k=1, layers=2, heads=5, kv_heads=1)
-QWEN3 = Model("qwen3", hidden=2048, width=768, experts=128, top_k=8, layers=2, heads=8)
-DEEPSEEK = Model("deepseek", hidden=2048, width=512, experts=64, top_k=8, layers=2, heads=16)
-MODELS = {
-    "llama4-bf16": SCOUT,
-    "llama4-fp8": replace(SCOUT, precision="channel"),
-    "qwen3-bf16": QWEN3,
-    "qwen3-fp8": replace(QWEN3, precision="block"),
-    "deepseek-bf16": DEEPSEEK,
-}
 # These get a third server, on which any compilation under traffic is fatal.
 STRICT_MODELS = ("llama4-fp8", "qwen3-bf16")
 
-# Read from the source, so that a new kernel cannot slip past the checks.
-OUR_KERNELS = {
-    name
-    for source in Path(metashuffle_kernels.__file__).parent.rglob("*.py")
-    for name in re.findall(r"^def (\w+_kernel)\(", source.read_text(), re.MULTILINE)
-}
 VLLM_KERNEL = "fused_moe_kernel"
 WARM_UP_SECONDS = 30
 
 every_model = pytest.mark.parametrize("name", MODELS)
 
 
-class Run:
-    """What one server answered. A step that failed fails only the tests that need its result."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.results, self.failures = folder, {}, {}
-
-    def step(self, name, function, *arguments) -> bool:
-        try:
-            self.results[name] = function(*arguments)
-        except Exception:
-            self.failures[name] = traceback.format_exc()
-        return name in self.results
-
-    def __getitem__(self, name):
-        if name not in self.results:
-            failure = self.failures.get(name) or self.failures["start"]
-            pytest.fail(f"{self.folder.name}: {failure}\n{self.log[-6000:]}", pytrace=False)
-        return self.results[name]
-
-    @property
-    def log(self) -> str:
-        return (self.folder / "server.log").read_text(errors="replace")
-
-    @property
-    def late_compilations(self) -> set[str]:
-        return set(re.findall(r"during inference: (\w+)", self.log))
-
-    def save(self) -> None:
-        figures = {"failures": self.failures}
-        for name, result in self.results.items():
-            if isinstance(name, str):
-                figures[name] = result
-            else:  # A shift of a row changes no comparison, and lets float16 keep the digits.
-                rows = {p: (t - t.mean(1, keepdim=True)).half() for p, t in result.items()}
-                save_file(rows, self.folder / f"logprobs-{name}.safetensors")
-        (self.folder / "figures.json").write_text(json.dumps(figures, indent=1))
-
-
-def send_many_sizes(server) -> int:
-    """Plain greedy requests, whose batches lie on both sides of every likely threshold."""
-    lengths = (1, 2, 3, 5, 8, 9, 15, 16, 17, 33, 64, 65, 129, 255, 513, 1000, 1025, 2040)
-    answers = [server.complete([[t % 256 for t in range(length)]], 2) for length in lengths]
-    answers += [server.complete([[t] * 3 for t in range(n)], 6) for n in (2, 3, 5, 8, 9, 16)]
-    return len(answers)
+def late_compilations(run: Run) -> set[str]:
+    return set(re.findall(r"during inference: (\w+)", run.log))
 
 
 def memory_at_a_full_batch(server) -> dict:
     server.probe("probe_memory")  # Forgets the peak of start-up.
     server.complete([[t % 256 for t in range(2046)]], 2)
     return server.probe("probe_memory")
-
-
-def logprobs_at(server, model, factor) -> dict:
-    if factor != 1:
-        assert server.probe("probe_scale_experts", factor) == {"layers": model.layers}
-    return logprobs.collect(server, model.vocab)
 
 
 def exercise(model: Model, checkpoint: Path, role: str, folder: Path) -> Run:
@@ -142,16 +72,6 @@ def runs(tmp_path_factory):
                 pending[name, role] = pool.submit(exercise, model, checkpoint, role, folder)
     shutil.rmtree(scratch)
     return {key: future.result() for key, future in pending.items()}
-
-
-def agreements(runs, name, factor):
-    """Our server with its experts' output times `factor`, against the unchanged reference."""
-    ours, triton = runs[name, "ours"], runs[name, "triton"]
-    answers = (ours[factor], triton[1], triton[logprobs.LOW], triton[logprobs.HIGH])
-    found = {p: logprobs.agreement(*(answer[p] for answer in answers)) for p in logprobs.PHASES}
-    for phase, agreement in found.items():
-        print(f"\n{name} x{factor} {phase:>12}: {agreement}", end="")
-    return found
 
 
 @every_model
@@ -202,16 +122,16 @@ def test_warm_up_is_announced_and_short(name, runs):
 @every_model
 def test_none_of_our_kernels_compiles_under_traffic(name, runs):
     run = runs[name, "ours"]
-    print(f"\n{name}: {run['sizes']} sizes; compiled late: {sorted(run.late_compilations)}")
+    print(f"\n{name}: {run['sizes']} sizes; compiled late: {sorted(late_compilations(run))}")
     assert "JIT monitor activated" in run.log
-    assert not run.late_compilations & OUR_KERNELS
+    assert not late_compilations(run) & OUR_KERNELS
 
 
 @pytest.mark.parametrize("name", STRICT_MODELS)
 def test_serving_with_late_compilation_as_an_error(name, runs):
     run = runs[name, "strict"]
-    assert not run.late_compilations & OUR_KERNELS
-    if run.late_compilations:
-        pytest.xfail(f"vLLM compiles its own {sorted(run.late_compilations)} under traffic")
+    assert not late_compilations(run) & OUR_KERNELS
+    if late_compilations(run):
+        pytest.xfail(f"vLLM compiles its own {sorted(late_compilations(run))} under traffic")
     print(f"\n{name}: {run['sizes']} sizes served")
     assert "will use mode=error" in run.log

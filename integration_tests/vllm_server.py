@@ -1,20 +1,12 @@
 """Start a real `vllm serve` on 127.0.0.1, talk to it, and stop it."""
 
-import contextlib
-import gzip
-import http.client
-import itertools
 import json
-import os
-import signal
-import socket
-import subprocess
 import sys
-import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-HOST = "127.0.0.1"
+from local_server import HOST, LocalServer
 
 # Enough for the small models of the tests. A fixed KV cache spares vLLM its memory profiling,
 # which assumes that no other process uses the card.
@@ -22,17 +14,6 @@ SMALL_SERVER = (
     *("--kv-cache-memory-bytes", "300000000", "--gpu-memory-utilization", "0.1"),
     *("--max-model-len", "2048", "--max-num-batched-tokens", "2048", "--max-num-seqs", "16"),
 )
-
-
-# Below the range from which the system hands out ports, since vLLM takes many of those.
-_ports = itertools.count(10000 + os.getpid() % 100 * 50)
-
-
-def _free_port() -> int:
-    while True:
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind((HOST, port := next(_ports)))
-            return port
 
 
 def serve_arguments(
@@ -56,22 +37,14 @@ def serve_arguments(
     ]
 
 
-class Server:
+class Server(LocalServer):
     """One server, which starts at once. Its log and traces go to `folder`."""
 
     def __init__(
         self, checkpoint: Path, backend: str, folder: Path, options: Sequence[str] = SMALL_SERVER
     ) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self.folder = folder
-        self.port = _free_port()
-
-        paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
+        super().__init__(folder)
         environment = {
-            "OMP_NUM_THREADS": "1",
-            "TORCHINDUCTOR_COMPILE_THREADS": "1",
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             "VLLM_CACHE_ROOT": str(checkpoint.parent / f"cache-{folder.name}"),
             "VLLM_SERVER_DEV_MODE": "1",  # Opens /collective_rpc, the way to the probe.
             "VLLM_NO_USAGE_STATS": "1",
@@ -79,36 +52,7 @@ class Server:
         }
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
         command += serve_arguments(checkpoint, backend, self.port, folder, options)
-        self._started = time.monotonic()
-        with open(folder / "server.log", "w") as log:
-            self._process = subprocess.Popen(
-                command, env=environment, stdout=log, stderr=log, start_new_session=True
-            )
-
-    def __enter__(self) -> "Server":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
-
-    def stop(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)  # The group holds its engine too.
-        self._process.wait()
-
-    def log(self) -> str:
-        return (self.folder / "server.log").read_text(errors="replace")
-
-    def wait_until_ready(self, timeout: float) -> float:
-        """Return the seconds since the start."""
-        while (seconds := time.monotonic() - self._started) < timeout:
-            if self._process.poll() is not None:
-                raise RuntimeError(f"the server exited with status {self._process.returncode}")
-            with contextlib.suppress(OSError):
-                self._request("GET", "/health", timeout=2)
-                return seconds
-            time.sleep(0.5)
-        raise TimeoutError(f"the server was not ready after {timeout} s")
+        self._start(command, environment)
 
     def complete(self, prompts: list[list[int]], new_tokens: int, **fields: object) -> list[dict]:
         """Decode greedily from prompts of token ids, all at once. Returns one choice for each."""
@@ -122,6 +66,25 @@ class Server:
         }
         return self._request("POST", "/v1/completions", body | fields)["choices"]
 
+    def prefill_logprobs(self, prompts: list[list[int]], vocab: int) -> list[list[float]]:
+        """The log-probabilities of every token, at each position of each prompt but the first."""
+        return [
+            [position[str(t)]["logprob"] for t in range(vocab)]
+            for choice in self.complete(prompts, 1, prompt_logprobs=vocab)
+            for position in choice["prompt_logprobs"][1:]
+        ]
+
+    def decode_logprobs(
+        self, prompts: list[list[int]], new_tokens: int, vocab: int
+    ) -> list[tuple[list[int], list[list[float]]]]:
+        """For each prompt: the new tokens, and the log-probabilities of every token at each."""
+        answers = []
+        for choice in self.complete(prompts, new_tokens, logprobs=vocab):
+            positions = choice["logprobs"]["top_logprobs"]
+            rows = [[position[f"token_id:{t}"] for t in range(vocab)] for position in positions]
+            answers.append((choice["token_ids"], rows))
+        return answers
+
     def probe(self, method: str, *arguments: object) -> dict:
         """Call a method of `vllm_probe.Probe` inside the server's worker."""
         body = {"method": method, "args": [str(argument) for argument in arguments]}
@@ -133,23 +96,4 @@ class Server:
         for prompts, new_tokens in requests:
             self.complete(prompts, new_tokens)
         self._request("POST", "/stop_profile")
-        trace = max((self.folder / "trace").rglob("*.json.gz"), key=os.path.getmtime)
-        counts: dict[str, int] = {}
-        for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]:
-            if event.get("cat") == "kernel":
-                counts[event["name"]] = counts.get(event["name"], 0) + 1
-        return counts
-
-    def _request(self, method: str, path: str, body: dict | None = None, timeout: float = 120):
-        connection = http.client.HTTPConnection(HOST, self.port, timeout=timeout)
-        with contextlib.closing(connection):
-            if body is None:
-                connection.request(method, path)
-            else:
-                headers = {"Content-Type": "application/json"}
-                connection.request(method, path, json.dumps(body), headers)
-            response = connection.getresponse()
-            content = response.read()
-        if response.status != 200:
-            raise RuntimeError(f"{path} answered {response.status}: {content[:1000]!r}")
-        return json.loads(content) if content else None
+        return Counter(event["name"] for event in self._traced_kernels())

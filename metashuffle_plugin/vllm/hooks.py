@@ -11,14 +11,11 @@ import functools
 import importlib
 import inspect
 import logging
-import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any
 
-from metashuffle_plugin.import_hook import when_imported
+from metashuffle_plugin.guard import NAME, guard
 
-NAME = "metashuffle"
 SUPPORTED_SERIES = "0.35"
 
 _MOE = "vllm.model_executor.layers.fused_moe"
@@ -33,7 +30,8 @@ _EXPECTED = (
     (f"{_MOE}.oracle.base", "MoEKernelOracle.return_or_raise", ("self", "backend")),
 )
 
-logger = logging.getLogger(__name__)
+# Where a guard cannot be installed, vLLM rejects our name by itself.
+_guard = functools.partial(guard, engine="vLLM", fix=_INSTALL_FIX)
 
 
 @functools.cache
@@ -43,24 +41,6 @@ def register() -> None:
     _guard("vllm.config.speculative", "validate_moe_backend", _accept_our_name)
     _guard("vllm.config.kernel", "KernelConfig.set_platform_defaults", _check_version_first)
     _guard(f"{_MOE}.routed_experts", "RoutedExperts.__init__", _build_our_layers)
-
-
-def _guard(module_name: str, path: str, wrap: Callable[[Any], Any]) -> None:
-    """Replace `path` in a module by `wrap(original)`, as soon as vLLM has imported that module."""
-
-    def install(module: ModuleType) -> None:
-        *parents, attribute = path.split(".")
-        try:
-            owner = functools.reduce(getattr, parents, module)
-            original = getattr(owner, attribute)
-            setattr(owner, attribute, functools.wraps(original)(wrap(original)))
-        except Exception as error:
-            # vLLM will reject our name by itself. Tell those who asked for us why, and no one else.
-            asked = any(argument.lower().split("=")[-1] == NAME for argument in sys.argv[1:])
-            level = logging.ERROR if asked else logging.DEBUG
-            logger.log(level, "MetaShuffle cannot attach to vLLM (%s): %s.", error, _INSTALL_FIX)
-
-    when_imported(module_name, install)
 
 
 def _accept_our_name(validate: Callable[..., Any]) -> Callable[..., Any]:

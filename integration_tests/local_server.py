@@ -1,0 +1,98 @@
+"""An engine's server as a process of our own on 127.0.0.1: start it, talk to it, and stop it."""
+
+import contextlib
+import gzip
+import http.client
+import itertools
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+from typing import Self
+
+HOST = "127.0.0.1"
+
+# Below the range from which the system hands out ports, since the engines take many of those.
+_ports = itertools.count(10000 + os.getpid() % 100 * 50)
+
+
+def free_port() -> int:
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind((HOST, port := next(_ports)))
+            return port
+
+
+class LocalServer:
+    """Its log and traces go to `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
+        self.port = free_port()
+        self._headers: dict[str, str] = {}
+
+    def _start(self, command: list[str], variables: dict[str, str]) -> None:
+        """The server can import the modules beside this one, and those in its folder."""
+        paths = [str(Path(__file__).parent), str(self.folder.resolve()), os.getenv("PYTHONPATH")]
+        environment = {
+            "OMP_NUM_THREADS": "1",
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            **variables,
+        }
+        self._started = time.monotonic()
+        with open(self.folder / "server.log", "w") as log:
+            self._process = subprocess.Popen(
+                command, env=environment, stdout=log, stderr=log, start_new_session=True
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # The group holds its engine too.
+        self._process.wait()
+
+    def log(self) -> str:
+        return (self.folder / "server.log").read_text(errors="replace")
+
+    def wait_until_ready(self, timeout: float) -> float:
+        """Return the seconds since the start."""
+        while (seconds := time.monotonic() - self._started) < timeout:
+            if self._process.poll() is not None:
+                raise RuntimeError(f"the server exited with status {self._process.returncode}")
+            with contextlib.suppress(OSError, RuntimeError):  # SGLang first answers 503.
+                self._request("GET", "/health", timeout=5)
+                return seconds
+            time.sleep(0.5)
+        raise TimeoutError(f"the server was not ready after {timeout} s")
+
+    def _traced_kernels(self) -> list[dict]:
+        """The GPU kernels in the newest trace of torch's profiler, as its events."""
+        trace = max((self.folder / "trace").rglob("*.json.gz"), key=os.path.getmtime)
+        events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+        return [event for event in events if event.get("cat") == "kernel"]
+
+    def _request(self, method: str, path: str, body: dict | None = None, timeout: float = 120):
+        connection = http.client.HTTPConnection(HOST, self.port, timeout=timeout)
+        with contextlib.closing(connection):
+            if body is None:
+                connection.request(method, path, headers=self._headers)
+            else:
+                headers = self._headers | {"Content-Type": "application/json"}
+                connection.request(method, path, json.dumps(body), headers)
+            response = connection.getresponse()
+            content = response.read()
+        if response.status != 200:
+            raise RuntimeError(f"{path} answered {response.status}: {content[:1000]!r}")
+        is_json = "json" in response.getheader("Content-Type", "")
+        return json.loads(content) if content and is_json else None
