@@ -1,19 +1,45 @@
 #!/usr/bin/env bash
-# Install what the tests need into .venv, and run them. Arguments go to pytest.
+# Install what the tests need, and run them: SGLang's in .venv-sglang, and all others in .venv.
 # With a GPU this includes the GPU tests; without one they are skipped and listed.
+#
+#     scripts/test.sh [pytest options]              # both suites
+#     scripts/test.sh main [pytest arguments]       # all but SGLang's tests
+#     scripts/test.sh sglang [pytest options]
 set -euo pipefail
 cd "$(dirname "$0")/.."
+export OMP_NUM_THREADS=1
 
 [ -x .venv/bin/uv ] || { python3 -m venv .venv && .venv/bin/pip install --quiet uv; }
-install() { .venv/bin/uv pip install --quiet --python .venv/bin/python "$@"; }
-install --editable '.[vllm,bench,dev]'
+install() { .venv/bin/uv pip install --quiet --python "$1/bin/python" "${@:2}"; }
 
-# vLLM brings Triton 3.8. The kernels must also compile on the oldest release and on the newest.
-METASHUFFLE_TEST_TRITONS=
-for version in 3.6 3.9; do
-    install --no-deps --target ".venv/triton-$version" "triton==$version.*"
-    METASHUFFLE_TEST_TRITONS+=:$PWD/.venv/triton-$version
-done
-export METASHUFFLE_TEST_TRITONS OMP_NUM_THREADS=1
+main() {
+    install .venv --editable '.[vllm,bench,dev]'
 
-exec .venv/bin/python -m pytest --numprocesses logical --maxprocesses 8 --dist loadgroup "$@"
+    # vLLM brings Triton 3.8. The kernels must also compile on the oldest release and on the newest.
+    local tritons=
+    for version in 3.6 3.9; do
+        install .venv --no-deps --target ".venv/triton-$version" "triton==$version.*"
+        tritons+=:$PWD/.venv/triton-$version
+    done
+    METASHUFFLE_TEST_TRITONS=$tritons .venv/bin/python -m pytest \
+        --numprocesses logical --maxprocesses 8 --dist loadgroup "$@"
+}
+
+sglang() {
+    [ -d .venv-sglang ] || .venv/bin/uv venv --quiet --python .venv/bin/python .venv-sglang
+    install .venv-sglang --editable . --requirements integration_tests/sglang-requirements.txt
+    if .venv-sglang/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+        install .venv-sglang sglang==1.0.1
+    else
+        install .venv-sglang --no-deps sglang==1.0.1
+    fi
+    # Each of the tests' servers imports SGLang in three processes, which is slow without bytecode.
+    env -u PYTHONDONTWRITEBYTECODE .venv-sglang/bin/python -m pytest \
+        integration_tests/test_sglang_*.py "$@"
+}
+
+case ${1:-} in
+    main | sglang) "$@" ;;
+    "" | -*) main "$@"; sglang "$@" ;;
+    *) main "$@" ;;  # A test file or folder.
+esac

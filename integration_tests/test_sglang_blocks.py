@@ -1,0 +1,310 @@
+"""SGLang's own MoE layers give the right output on our experts, or are refused. On the CPU."""
+
+import dataclasses
+import pickle
+
+import pytest
+import sglang
+import sglang_blocks
+import torch
+from block_reference import assert_block_matches, assert_rows_match, routed_output
+from checkpoints import Model, write_config
+from sglang.srt import runtime_context
+from sglang.srt.arg_groups.model_override_base import resolved_view
+from sglang.srt.layers.moe import utils
+from sglang.srt.layers.moe.topk import BypassedTopKOutput, StandardTopKOutput, TopKOutputFormat
+from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.w8a8_int8 import W8A8Int8Config
+from sglang_blocks import Loaded, bare_layer, configure, server_args
+from sglang_server import write_sglang_checkpoint
+
+from metashuffle_kernels.limits import MAX_TOKENS
+from metashuffle_plugin.fallback import UnsupportedError
+from metashuffle_plugin.sglang.construction import finish
+
+LLAMA4, QWEN3, DEEPSEEK = Model("llama4", top_k=1), Model("qwen3"), Model("deepseek")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _single_rank():
+    with sglang_blocks.single_rank():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _selected(_single_rank):
+    configure()
+    with torch.no_grad():
+        yield
+
+
+def load(model, folder, **options):
+    return Loaded.load(model, write_sglang_checkpoint(model, folder), **options)
+
+
+def case(model, precision, **options):
+    name = "-".join([model.family, precision, *map(str, options.values())])
+    return pytest.param(dataclasses.replace(model, precision=precision), options, id=name)
+
+
+def check_block(loaded, count):
+    """With SGLang's router, and with the logits that it would hand us on a GPU."""
+    block, x = loaded.block, loaded.tokens(count)
+    routes = block.topk.forward_native(x, loaded.logits(x))
+    chosen = (routes.topk_weights.float(), routes.topk_ids.long())
+    bypassed = block.topk.forward_cuda(x, loaded.logits(x))
+    assert isinstance(bypassed, BypassedTopKOutput)
+    for given in (routes, bypassed):
+        before = x.clone()
+        output = block.experts(x, given)
+        assert torch.equal(x, before)
+        if loaded.model.has_shared_expert:
+            output = output.float() + block.shared_expert(x).float()
+        assert_block_matches(loaded.model, x, chosen, output)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        case(LLAMA4, "bf16"),
+        case(LLAMA4, "channel"),
+        case(QWEN3, "bf16"),
+        case(QWEN3, "bf16", dtype="float16"),
+        case(QWEN3, "block"),
+        case(QWEN3, "static"),
+        case(QWEN3, "modelopt"),
+        case(Model("mixtral"), "bf16"),
+    ],
+)
+def test_block_matches_its_checkpoint(model, options, tmp_path):
+    loaded = load(model, tmp_path, **options)
+    for count in (1, 5, 70):
+        check_block(loaded, count)
+
+
+@pytest.mark.parametrize(
+    ("precision", "fused"), [("bf16", False), ("bf16", True), ("block", False)]
+)
+def test_deepseek_block_matches_its_checkpoint(precision, fused, tmp_path):
+    model = dataclasses.replace(DEEPSEEK, precision=precision)
+    loaded = load(model, tmp_path, enforce_shared_experts_fusion=fused)
+    block, x = loaded.block, loaded.tokens(70)
+    assert block.topk.topk_config.output_format == TopKOutputFormat.STANDARD
+    routes = block.topk(x, loaded.logits(x))
+    assert routes.topk_ids.shape[1] == model.top_k + fused
+    output = block.experts(x, routes).float()
+    if not fused:
+        output += block.shared_experts(x)
+    chosen = (routes.topk_weights[:, : model.top_k], routes.topk_ids[:, : model.top_k])
+    assert_block_matches(model, x, chosen, output)
+
+
+def test_triton_kernels_serve_the_block_and_say_so(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("METASHUFFLE_PROVIDER", "triton")
+    caplog.set_level("INFO")
+    loaded = load(dataclasses.replace(LLAMA4, precision="channel", width=128), tmp_path)
+    assert "provider triton" in caplog.text
+    assert "It serves 1 of 1 MoE layers, and routes 1" in caplog.text
+    check_block(loaded, 5)
+
+
+def test_sglang_routes_when_it_records_the_routes(tmp_path):
+    loaded = load(QWEN3, tmp_path, enable_return_routed_experts=True)
+    assert loaded.block.topk.topk_config.output_format == TopKOutputFormat.STANDARD
+
+
+def random_batch(layer, count):
+    generator = torch.Generator().manual_seed(1)
+    x = torch.randn(count, layer.hidden_size, generator=generator).bfloat16()
+    logits = torch.randn(count, layer.num_experts, generator=generator)
+    return x, StandardTopKOutput(*logits.softmax(1).topk(layer.top_k), logits)
+
+
+def expected_output(layer, x, routes, **options):
+    matrices = (*layer.w13_weight.chunk(2, dim=1), layer.w2_weight)
+    return routed_output(x.float(), matrices, routes.topk_weights, routes.topk_ids, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "reference", "factor"),
+    [
+        ({"swiglu_limit": 0.5}, {"limit": 0.5}, 1),
+        ({"routed_scaling_factor": 2.5}, {}, 2.5),
+        (
+            {"routed_scaling_factor": 2.5, "apply_router_weight_on_input": True},
+            {"on_input": 1},
+            2.5,
+        ),
+    ],
+    ids=["limit", "scaling", "scaling-and-input-weight"],
+)
+def test_layer_options_are_honoured(options, reference, factor):
+    layer = bare_layer(**options)
+    x, routes = random_batch(layer, 20)
+    assert_rows_match(layer(x, routes), factor * expected_output(layer, x, routes, **reference))
+
+
+def test_routes_of_other_ranks_and_empty_batches_add_nothing():
+    layer = bare_layer()
+    x, routes = random_batch(layer, 6)
+    routes.topk_weights[:, 1] = 0
+    expected = expected_output(layer, x, routes)
+    routes.topk_ids[:, 1] = routes.topk_ids[5] = -1
+    routes.topk_weights[:, 1] = 1
+    output = layer(x, routes)
+    assert_rows_match(output[:5], expected[:5])
+    assert not output[5].any()
+    assert layer(*random_batch(layer, 0)).shape == (0, 256)
+
+
+def test_a_batch_above_the_layers_limit_is_split():
+    layer = bare_layer(size=16)
+    x, routes = random_batch(layer, MAX_TOKENS + 3)
+    ends = StandardTopKOutput(*(tensor[-6:] for tensor in routes))
+    assert_rows_match(layer(x, routes)[-6:], expected_output(layer, x[-6:], ends))
+
+
+def test_rewritten_and_replaced_weights_are_served():
+    layer = bare_layer()
+    x, routes = random_batch(layer, 20)
+    before = layer(x, routes)
+    layer.w2_weight.mul_(2)
+    assert torch.equal(layer(x, routes), 2 * before)
+    layer.w2_weight = torch.nn.Parameter(2 * layer.w2_weight, requires_grad=False)
+    assert torch.equal(layer(x, routes), 4 * before)
+
+
+def test_torch_compile_keeps_our_experts_at_batch_one():
+    """There SGLang swaps in experts of its own, which know nothing of the scaling factor."""
+    layer = bare_layer(routed_scaling_factor=2.5)
+    x, routes = random_batch(layer, 1)
+    expected = layer(x, routes)
+    layer.quant_method.enter_torch_compile(num_tokens=1)
+    with torch.compiler.set_stance("default"):
+        assert torch.equal(torch.compile(layer, backend="eager")(x, routes), expected)
+
+
+REFUSED_LAYERS = {
+    "biases": {"with_bias": True},
+    "gelu": {"activation": "gelu"},
+    "without a gate": {"is_gated": False},
+    "gemm1_alpha": {"gemm1_alpha": 1.7, "gemm1_clamp_limit": 7.0},
+    "output apart": {"no_combine": True, "inplace": False},
+    "top_k": {"experts": 32, "top_k": 17},
+    "W8A8Int8MoEMethod": {"quant_config": W8A8Int8Config({})},
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED_LAYERS)
+def test_a_layer_is_refused_or_left_to_sglang(cause, monkeypatch, caplog):
+    with pytest.raises(UnsupportedError, match=f"layers.0.mlp.experts: .*{cause}.*FALLBACK=engine"):
+        bare_layer(**REFUSED_LAYERS[cause])
+    monkeypatch.setenv("METASHUFFLE_FALLBACK", "engine")
+    assert_is_sglangs(bare_layer(**REFUSED_LAYERS[cause]))
+    assert "leaves model.layers.0.mlp.experts to SGLang" in caplog.text
+
+
+def assert_is_sglangs(layer):
+    assert layer.quant_method.apply.__module__.startswith("sglang.")
+    assert layer.runner.fused_func.__name__ == "fused_experts_none_to_triton"
+
+
+def test_a_layer_that_changes_while_loading_is_refused_or_given_back(monkeypatch):
+    model = torch.nn.ModuleDict({"experts": bare_layer()})
+    model.experts.quant_method.w13_swiglu_interleaved = True
+    with pytest.raises(UnsupportedError, match="unset SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED"):
+        finish(model, draft=False)
+    monkeypatch.setenv("METASHUFFLE_FALLBACK", "engine")
+    finish(model, draft=False)
+    assert_is_sglangs(model.experts)
+
+
+def test_a_shard_that_splits_scale_blocks_is_refused():
+    fp8 = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
+    with (
+        runtime_context.get_parallel().override(
+            tp_size=4,
+            attn_tp_size=4,
+            moe_tp_size=4,
+            tp_group=None,
+            attn_tp_group=None,
+            moe_tp_group=None,
+        ),
+        pytest.raises(UnsupportedError, match=r"64 columns splits.*--ep-size"),
+    ):
+        bare_layer(quant_config=fp8)
+
+
+def test_a_model_that_calls_sglangs_kernel_itself_is_refused(tmp_path):
+    """The first DeepSeek MoE does so."""
+    fields = {"architectures": ["DeepseekForCausalLM"], "moe_layer_freq": 1}
+    write_config(DEEPSEEK, tmp_path, **fields)
+    with pytest.raises(UnsupportedError, match="DeepseekForCausalLM: it builds no experts from"):
+        Loaded.load(DEEPSEEK, tmp_path, load_format="dummy")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"enable_lora": True},
+        {"moe_a2a_backend": "deepep"},
+        {"enable_deterministic_inference": True},
+        {"enable_nvidia_megakernel": True},
+        {"cpu_offload_gb": 1},
+        {"dwdp_size": 2},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_an_option_is_refused_before_any_process_starts(options):
+    flag = next(iter(options)).replace("_", "-")
+    with pytest.raises(UnsupportedError, match=f"drop --{flag}"):
+        server_args(**options)
+
+
+def test_another_format_is_refused_or_left_to_auto(tmp_path, monkeypatch):
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
+    write_config(QWEN3, tmp_path, quantization_config=awq, dtype="float16")
+    with pytest.raises(UnsupportedError, match="in the format awq"):
+        server_args(tmp_path)
+    monkeypatch.setenv("METASHUFFLE_FALLBACK", "engine")
+    assert resolved_view(server_args(tmp_path)).moe_runner_backend == "auto"
+
+
+def test_another_version_is_refused_or_left_to_auto_in_the_workers_too(monkeypatch):
+    monkeypatch.setattr(sglang, "__version__", "1.1.0")
+    with pytest.raises(UnsupportedError, match=r"1.1.0 is not supported; install sglang==1.0"):
+        server_args()
+    monkeypatch.setenv("METASHUFFLE_FALLBACK", "engine")
+    sglang_blocks.publish(pickle.loads(pickle.dumps(server_args())))
+    assert_is_sglangs(bare_layer())
+
+
+@pytest.mark.parametrize(
+    ("target", "draft", "ours"),
+    [
+        ("metashuffle", None, True),
+        ("metashuffle", "triton", False),
+        ("triton", "metashuffle", True),
+    ],
+)
+def test_a_draft_model_follows_its_own_flag_or_else_the_targets(target, draft, ours):
+    configure(moe_runner_backend=target, speculative_moe_runner_backend=draft)
+    backends = utils.draft_moe_backends(
+        utils.moe_backends_from_flags(), own_runner=True, own_a2a=False
+    )
+    with runtime_context.get_model().override(
+        moe_backends=utils.draft_build_moe_backends(backends)
+    ):
+        layer = bare_layer()
+    assert layer.is_draft
+    assert layer.quant_method.apply.__module__.startswith("metashuffle_plugin") == ours
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_those_who_do_not_select_us_see_no_change(backend):
+    arguments = configure(moe_runner_backend=backend, cpu_offload_gb=1)
+    assert resolved_view(arguments).moe_runner_backend == backend
+    for options in ({}, REFUSED_LAYERS["gelu"]):
+        layer = bare_layer(**options)
+        assert_is_sglangs(layer)
+        assert not hasattr(layer, "metashuffle")

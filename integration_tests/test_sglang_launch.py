@@ -1,0 +1,96 @@
+"""SGLang's two front doors lead to our experts, on the GPU if there is one."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import logprobs
+import pytest
+import torch
+from checkpoints import Model
+from sglang_server import Server, prepare, write_sglang_checkpoint
+from transformers import AutoModelForCausalLM
+
+MODEL = Model("qwen3", hidden=1024, width=128, experts=16, top_k=4, layers=2)
+SERVING = "It serves 2 of 2 MoE layers, and routes 2"
+PROMPT = torch.randint(MODEL.vocab, (60,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return write_sglang_checkpoint(MODEL, tmp_path_factory.mktemp("launch") / "model")
+
+
+@torch.no_grad()
+def yardstick(checkpoint):
+    """Transformers' log-probabilities in float32, with its experts' output at three sizes."""
+    answers = []
+    for factor in (1, logprobs.LOW, logprobs.HIGH):
+        module = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+        for layer in module.model.layers:
+            layer.mlp.experts.down_proj.mul_(factor)
+        answers.append(module(torch.tensor([PROMPT])).logits[0, :-1].log_softmax(1))
+    return answers
+
+
+def test_a_server_matches_transformers_and_not_with_a_tenth_less(checkpoint, tmp_path):
+    with Server(checkpoint, "metashuffle", tmp_path) as server:
+        reference = yardstick(checkpoint)
+        server.wait_until_ready(600)
+        assert SERVING in server.log()
+        for factor in (1, logprobs.LOW):
+            server.probe("probe_scale_experts", factor)
+            answer = torch.tensor(server.prefill_logprobs([PROMPT], MODEL.vocab))
+            agreement = logprobs.agreement(answer, *reference)
+            print(f"\nx{factor}: {agreement}")
+            assert agreement.holds("bf16") == (factor == 1)
+
+
+def run(script, *arguments, **variables):
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=600, env=os.environ | variables
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def test_the_engine_class_takes_the_name(checkpoint, tmp_path):
+    script = """
+import json, sys, sglang
+engine = sglang.Engine(moe_runner_backend="metashuffle", **json.loads(sys.argv[1]))
+greedy = {"max_new_tokens": 3, "temperature": 0, "ignore_eos": True}
+print("tokens", engine.generate(input_ids=[7, 8], sampling_params=greedy)["output_ids"])
+engine.shutdown()
+"""
+    options = {
+        "model_path": str(checkpoint),
+        "skip_tokenizer_init": True,
+        "device": "cuda" if torch.cuda.is_available() else "cpu",
+        "attention_backend": "torch_native",
+        "sampling_backend": "pytorch",
+        "max_total_tokens": 4096,
+        "log_level": "info",
+    }
+    paths = [str(tmp_path), str(Path(__file__).parent), os.getenv("PYTHONPATH")]
+    variables = prepare(tmp_path) | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    output = run(script, json.dumps(options), **variables)
+    assert SERVING in output
+    assert "tokens [9, 10, 11]" in output
+
+
+def test_registering_loads_no_kernels_and_may_be_repeated():
+    run("""
+import sys
+from sglang.srt.arg_groups.choices import MOE_RUNNER_BACKEND_CHOICES
+from metashuffle_plugin.sglang import register
+
+before = set(sys.modules)
+register()
+register()
+assert MOE_RUNNER_BACKEND_CHOICES.count("metashuffle") == 1
+assert set(sys.modules) - before <= {"sglang.srt.arg_groups.resolution_hooks"}
+assert "metashuffle_kernels" not in sys.modules
+""")

@@ -1,0 +1,78 @@
+"""What the server's arguments decide, before any process is started or any weight is loaded."""
+
+from typing import Any
+
+import sglang
+from sglang.srt.arg_groups.model_override_base import model_config_of
+from sglang.srt.arg_groups.overrides import declare_resolution
+
+from metashuffle_kernels import settings
+from metashuffle_plugin.fallback import refuse_or_fall_back
+from metashuffle_plugin.guard import NAME
+from metashuffle_plugin.sglang import hooks
+
+FORMATS = "BF16, FP16 or FP8 with FP8 activations"
+
+# The values of `--quantization` under which experts can be in one of FORMATS.
+_QUANTIZATIONS = (None, "fp8", "w8a8_fp8", "compressed-tensors", "modelopt", "modelopt_fp8")
+
+# Options under which SGLang runs experts past its MoE layer, moves their weights between calls,
+# or promises what we do not.
+_UNSUPPORTED = {
+    "enable_lora": "LoRA",
+    "lora_paths": "LoRA",
+    "enable_deterministic_inference": "batch invariance",
+    "enable_nvidia_megakernel": "a megakernel",
+    "enable_paged_experts": "paging of experts",
+    "kt_weight_path": "KTransformers",
+    "cpu_offload_gb": "weight offloading",
+    "elastic_ep_backend": "elastic expert parallelism",
+}
+
+
+def accept(server_args: Any) -> None:
+    """Have SGLang build `triton` layers for us, unless the arguments rule us out."""
+    settings.fallback_to_engine()  # A bad value raises now, whether it is needed or not.
+    settings.forced_provider()
+    if not f"{sglang.__version__}.".startswith(f"{hooks.SUPPORTED_SERIES}."):
+        _decline(server_args, f"SGLang {sglang.__version__} is not supported; {hooks.INSTALL_FIX}")
+    elif reason := refusal(server_args):
+        _decline(server_args, reason)
+    else:
+        _resolve_to(server_args, "triton")
+
+
+def check_format(server_args: Any) -> None:
+    """Other formats need a runner that SGLang picks only under `auto`, so they are judged here."""
+    if (name := model_config_of(server_args).quantization) not in _QUANTIZATIONS:
+        _decline(server_args, f"its weights are in the format {name}, and not in {FORMATS}")
+
+
+def refusal(options: Any) -> str | None:
+    """Why we cannot serve under these server arguments, raw or resolved, or None if we can."""
+    if options.moe_a2a_backend not in (None, "none"):
+        return (
+            f"the all-to-all backend {options.moe_a2a_backend} is not supported; "
+            "drop --moe-a2a-backend, since --ep-size works without it"
+        )
+    for option, feature in _UNSUPPORTED.items():
+        if getattr(options, option):
+            return f"{feature} is not supported; drop --{option.replace('_', '-')}"
+    if options.offload_group_size > 0:
+        return "weight offloading is not supported; drop --offload-group-size"
+    if options.dwdp_size > 1:
+        return "prefetching other ranks' experts is not supported; drop --dwdp-size"
+    return None
+
+
+def _decline(server_args: Any, reason: str) -> None:
+    refuse_or_fall_back("this model", reason, engine="SGLang")
+    _resolve_to(server_args, "auto")
+    setattr(server_args, hooks.DECLINED, True)
+
+
+def _resolve_to(server_args: Any, runner: str) -> None:
+    fields: dict[str, object] = dict.fromkeys(hooks.selections(server_args), runner)
+    if hooks.TARGET in fields:
+        fields["_moe_runner_backend_explicitly_set"] = runner != "auto"
+    declare_resolution(server_args, NAME, **fields)

@@ -1,0 +1,83 @@
+"""Put SGLang's MoE layers on our experts, or else refuse them or leave them to SGLang."""
+
+import logging
+import time
+from typing import Any
+
+import torch
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
+from sglang.srt.runtime_context import get_parallel
+
+from metashuffle_plugin.fallback import refuse_or_fall_back
+from metashuffle_plugin.sglang import translation
+from metashuffle_plugin.sglang.experts import Experts
+
+logger = logging.getLogger(__name__)
+
+
+def adopt(layer: FusedMoE) -> None:
+    """Decide on a layer that was just built. `layer.metashuffle` is None if SGLang keeps it."""
+    layer.metashuffle = None
+    if reason := translation.refusal(layer):
+        _leave(layer, reason)
+    else:
+        layer.metashuffle = Experts(layer)
+
+
+def finish(model: torch.nn.Module, *, draft: bool) -> None:
+    """Check what only a loaded model shows, and compile all that its layers will need."""
+    layers = [
+        (block, child)
+        for block in model.modules()
+        for child in block.children()
+        if isinstance(child, FusedMoE)
+    ]
+    if not layers:
+        # A draft, or one stage of a pipeline, may well be dense.
+        may_be_dense = draft or get_parallel().pp_size > 1
+        if not may_be_dense or any(isinstance(module, TopK) for module in model.modules()):
+            reason = "it builds no experts from SGLang's MoE layer, FusedMoE"
+            refuse_or_fall_back(type(model).__name__, reason, engine="SGLang")
+        return
+
+    start = time.perf_counter()
+    routed = sum(_finish_layer(block, layer) for block, layer in layers)
+    logger.info(
+        "MetaShuffle warmed up in %.1f s. It serves %d of %d MoE layers, and routes %d.",
+        time.perf_counter() - start,
+        sum(layer.metashuffle is not None for _, layer in layers),
+        len(layers),
+        routed,
+    )
+
+
+def _finish_layer(block: Any, layer: FusedMoE) -> bool:
+    """Return whether we route the layer."""
+    if not hasattr(layer, "metashuffle"):
+        adopt(layer)
+    if layer.metashuffle is None:
+        return False
+    # Models and loaders go on changing a layer after it is built.
+    reason = translation.block_refusal(block) or translation.refusal(layer)
+    if reason is None:
+        try:
+            translation.expert_weights(layer)
+        except (TypeError, ValueError) as error:
+            reason = str(error)
+    if reason is not None:
+        _leave(layer, reason)
+        layer.metashuffle.release()
+        layer.metashuffle = None
+        return False
+
+    rule = translation.routing_rule(block, layer)
+    layer.metashuffle.warm_up(rule)
+    if rule is not None:
+        block.topk.topk_config.output_format = TopKOutputFormat.BYPASSED
+    return rule is not None
+
+
+def _leave(layer: FusedMoE, reason: str) -> None:
+    name = layer.layer_name or f"the experts of layer {layer.layer_id}"
+    refuse_or_fall_back(name, reason, engine="SGLang")

@@ -1,0 +1,93 @@
+"""Every point at which we attach to SGLang. Each passes straight through unless we are selected.
+
+SGLang's own extension point, `register_moe_runner_core`, is never reached by the unquantized and
+FP8 methods, which pick their runner from a fixed list. So SGLang is told to build its `triton`
+runner, whose weight layout is ours, and we take over each finished layer. The `ServerArgs` record
+keeps the name that the user gave, and carries it to every worker.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from metashuffle_plugin.guard import NAME, guard
+
+SUPPORTED_SERIES = "1.0"
+INSTALL_FIX = f"install sglang=={SUPPORTED_SERIES}.*, or a MetaShuffle release made for your SGLang"
+
+# The arguments that name the runner of the served model, and of a speculative draft.
+TARGET, DRAFT = "moe_runner_backend", "speculative_moe_runner_backend"
+# Set on the `ServerArgs` record once the whole model has been left to SGLang.
+DECLINED = "_metashuffle_declined"
+
+# Either guard alone puts every layer on our experts.
+_guard = functools.partial(guard, engine="SGLang", fix=INSTALL_FIX)
+
+
+@functools.cache
+def register() -> None:
+    """Make `metashuffle` a valid `moe_runner_backend`. Safe to call again."""
+    from sglang.srt.arg_groups.choices import add_moe_runner_backend_choices
+    from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+
+    # The first step of resolving the arguments, and the first that acts on the checkpoint's format.
+    register_resolution_hook("validate_removed_options")(_check_options_first)
+    register_resolution_hook("handle_model_specific_adjustments")(_check_format_first)
+    _guard("sglang.srt.layers.moe.fused_moe_triton.layer", "FusedMoE.__init__", _adopt_layers)
+    _guard("sglang.srt.model_executor.model_runner", "ModelRunner.load_model", _finish_models)
+    add_moe_runner_backend_choices([NAME])
+
+
+def selections(server_args: Any) -> list[str]:
+    """Which of TARGET and DRAFT name us."""
+    if getattr(server_args, DECLINED, False):
+        return []
+    return [field for field in (TARGET, DRAFT) if getattr(server_args, field, None) == NAME]
+
+
+def _selected(*, draft: bool) -> bool:
+    from sglang.srt.runtime_context import get_server_args
+
+    server_args = get_server_args()
+    own_runner = draft and getattr(server_args, DRAFT, None) is not None
+    return (DRAFT if own_runner else TARGET) in selections(server_args)
+
+
+def _check_options_first(server_args: Any, step: Callable[[Any], None]) -> None:
+    if selections(server_args):
+        from metashuffle_plugin.sglang import arguments
+
+        arguments.accept(server_args)
+    step(server_args)
+
+
+def _check_format_first(server_args: Any, step: Callable[[Any], None]) -> None:
+    if TARGET in selections(server_args):
+        from metashuffle_plugin.sglang import arguments
+
+        arguments.check_format(server_args)
+    step(server_args)
+
+
+def _adopt_layers(initialize: Callable[..., None]) -> Callable[..., None]:
+    def guarded(layer: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(layer, *args, **kwargs)
+        if _selected(draft=getattr(layer, "is_draft", False)):
+            from metashuffle_plugin.sglang.construction import adopt
+
+            adopt(layer)
+
+    return guarded
+
+
+def _finish_models(load_model: Callable[..., Any]) -> Callable[..., Any]:
+    def guarded(runner: Any, *args: Any, **kwargs: Any) -> Any:
+        result = load_model(runner, *args, **kwargs)
+        draft = getattr(runner, "is_draft_worker", False)
+        if _selected(draft=draft):
+            from metashuffle_plugin.sglang.construction import finish
+
+            finish(runner.model, draft=draft)
+        return result
+
+    return guarded
