@@ -1,0 +1,131 @@
+"""MetaShuffle as an experts implementation of Transformers.
+
+Call `register()`, then pass `experts_implementation="metashuffle"` to `from_pretrained`.
+"""
+
+import functools
+from typing import Any, NoReturn
+
+import torch
+from transformers import PreTrainedModel
+from transformers.activations import SiLUActivation
+from transformers.integrations import moe
+
+import metashuffle_kernels as ms
+from metashuffle_plugin.fallback import refuse_or_fall_back
+from metashuffle_plugin.guard import NAME
+
+__all__ = ["register"]
+
+# The flags of Transformers' experts modules: the value that we serve, and what the other means.
+_LAYOUT = {
+    "has_gate": (True, "no gate"),
+    "has_bias": (False, "biases"),
+    "has_post_expert_norm": (False, "a norm after each expert"),
+    "is_transposed": (False, "transposed weights"),
+    "is_concatenated": (True, "interleaved gate and up rows"),
+}
+
+
+@functools.cache
+def register() -> None:
+    """Make `metashuffle` a valid `experts_implementation`. Safe to call again.
+
+    Transformers accepts a registered name for any model, also for one that will never call it.
+    So a model that selects us is checked when it is built, loaded or switched.
+    """
+    moe.ALL_EXPERTS_FUNCTIONS.register(NAME, _forward)
+    post_init = PreTrainedModel.post_init
+    load = PreTrainedModel._load_pretrained_model
+    switch = PreTrainedModel.set_experts_implementation
+
+    @functools.wraps(post_init)
+    def checked_post_init(model: PreTrainedModel) -> None:
+        post_init(model)
+        # This may be a part of a model, such as a vision tower, and rightly have no experts.
+        if _selected(model) and _experts(model) and not _admit(model):
+            model.config._experts_implementation = model.get_correct_experts_implementation(None)
+
+    @functools.wraps(load)
+    def checked_load(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        # By now a quantiser has put in its own modules, and no weight has been read.
+        if _selected(model) and not _admit(model):
+            model.config._experts_implementation = model.get_correct_experts_implementation(None)
+        return load(model, *args, **kwargs)
+
+    @functools.wraps(switch)
+    def checked_switch(model: PreTrainedModel, experts_implementation: str | dict) -> None:
+        requested = experts_implementation
+        names = requested.values() if isinstance(requested, dict) else [requested]
+        if NAME not in names or _admit(model):
+            switch(model, requested)
+
+    PreTrainedModel.post_init = checked_post_init
+    PreTrainedModel._load_pretrained_model = staticmethod(checked_load)
+    PreTrainedModel.set_experts_implementation = checked_switch
+
+
+def _selected(model: PreTrainedModel) -> bool:
+    return NAME in model.get_experts_implementation().values()
+
+
+def _experts(model: PreTrainedModel) -> list[torch.nn.Module]:
+    return [
+        module
+        for name, module in model.named_modules()
+        if name.rpartition(".")[2] == "experts" or hasattr(module, "is_concatenated")
+    ]
+
+
+def _admit(model: PreTrainedModel) -> bool:
+    """True if we serve all of the model's experts. Otherwise raises, or False under fallback."""
+    reasons = [_refusal(experts) for experts in _experts(model)] or ["it has no experts module"]
+    if reason := next(filter(None, reasons), None):
+        refuse_or_fall_back(type(model).__name__, reason, engine="Transformers")
+    return reason is None
+
+
+def _refusal(experts: torch.nn.Module) -> str | None:
+    name = type(experts).__name__
+    if not hasattr(experts, "is_concatenated"):
+        return f"its {name} never calls an experts implementation; serve it with vLLM or SGLang"
+    if type(experts).__module__.startswith("transformers.integrations."):
+        return f"its quantised {name} has kernels of its own; load an unquantised checkpoint"
+    for flag, (served, otherwise) in _LAYOUT.items():
+        if getattr(experts, flag, served) != served:
+            return f"its {name} has {otherwise}"
+    act_fn = getattr(experts, "act_fn", None)
+    silu = act_fn is torch.nn.functional.silu or isinstance(act_fn, torch.nn.SiLU | SiLUActivation)
+    if not silu or getattr(type(experts), "_apply_gate", None) is not moe._default_apply_gate:
+        return f"its {name} has an activation other than plain SwiGLU"
+    return None
+
+
+def _forward(
+    experts: Any,
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
+) -> torch.Tensor:
+    inputs = (hidden_states, top_k_index, top_k_weights, experts.gate_up_proj, experts.down_proj)
+    return _Inference.apply(*inputs) if torch.is_grad_enabled() else _Inference.forward(*inputs)
+
+
+class _Inference(torch.autograd.Function):
+    """Makes a backward pass fail, where it would otherwise skip the experts without a word."""
+
+    @staticmethod
+    def forward(*inputs: torch.Tensor) -> torch.Tensor:
+        x, topk_ids, topk_weights, w13, w2 = inputs
+        return ms.experts(x, topk_ids, topk_weights, ms.ExpertWeights(w13, w2))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """There is nothing to save."""
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
+        raise NotImplementedError(
+            "MetaShuffle has no backward pass. To train, call "
+            "model.set_experts_implementation('grouped_mm')"
+        )
