@@ -28,7 +28,7 @@ def install(folder: Path) -> None:
 class SchedulerProbe(Probe):
     def __init__(self) -> None:
         self._compiled = []
-        triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: self._compiled.append(fn.name)
+        triton.knobs.compilation.listener = lambda src, **_: self._compiled.append(src.name)
 
     def probe_compilations(self) -> list[str]:
         """The Triton kernels that were compiled or read from disk since the last call."""
