@@ -13,7 +13,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue? Answer in one sentence.")
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--max-new-tokens", type=int, default=48)
+    parser.add_argument("--max-new-tokens", type=int, default=80)
     args = parser.parse_args()
 
     # The layer logs which provider it picked, and why.
@@ -31,7 +31,8 @@ def main() -> None:
     tokens = model.generate(
         **inputs.to(device), max_new_tokens=args.max_new_tokens, do_sample=False
     )
-    print(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+    answer = tokens[0, inputs["input_ids"].shape[1] :]
+    print(tokenizer.decode(answer, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
 
 if __name__ == "__main__":
