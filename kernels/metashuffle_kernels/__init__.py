@@ -8,6 +8,16 @@ from metashuffle_kernels import ops
 from metashuffle_kernels.functional import experts, moe
 from metashuffle_kernels.layer import MoELayer
 from metashuffle_kernels.options import Activation, Routing
+from metashuffle_kernels.parallel.layer import ExpertParallelLayer
 from metashuffle_kernels.weights import ExpertWeights
 
-__all__ = ["Activation", "ExpertWeights", "MoELayer", "Routing", "experts", "moe", "ops"]
+__all__ = [
+    "Activation",
+    "ExpertParallelLayer",
+    "ExpertWeights",
+    "MoELayer",
+    "Routing",
+    "experts",
+    "moe",
+    "ops",
+]

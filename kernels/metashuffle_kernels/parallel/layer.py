@@ -1,0 +1,187 @@
+"""The expert-parallel layer: a token travels to its experts' ranks, and their sums travel back."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+import torch.distributed as dist
+
+from metashuffle_kernels.checks import check_choice, check_int, check_tensor, check_type
+from metashuffle_kernels.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_TOKENS
+from metashuffle_kernels.options import SWIGLU, Activation, Routing
+from metashuffle_kernels.parallel import pytorch
+from metashuffle_kernels.parallel.grid import Grid, agree, errors_shared
+from metashuffle_kernels.parallel.overlap import meanwhile
+from metashuffle_kernels.parallel.peers import Milestone, Peers
+from metashuffle_kernels.parallel.shard import Shard
+from metashuffle_kernels.parallel.trips import EagerTrip, GraphTrip
+from metashuffle_kernels.weights import ExpertWeights
+
+MODES = ("eager", "graph")
+
+
+class ExpertParallelLayer:
+    """A mixture-of-experts layer whose experts are spread over the ranks of a process group.
+
+    All ranks construct it together, and make the same calls in the same order, even with no tokens.
+
+    Args:
+        weights: the experts on this rank. With `tp_group`, by default this rank's slice of the
+            width of its host's experts.
+        routing, dtype, activation, precise, provider: as for `MoELayer`.
+        group: the ranks that hold different tokens and different experts.
+        max_tokens: the largest T of any rank.
+        mode: "eager" sends only the rows that a rank needs, and syncs with the host once. "graph"
+            sends `max_tokens` rows to each rank, never syncs, and may be captured in CUDA graphs.
+        tp_group: the ranks that hold the same tokens as this one. Each sends only its share of
+            them through `group`, and all get the whole result.
+        expert_map: [global E] int32, from global id to local id or -1; read once. By default the
+            ranks of `group` hold equal runs of experts, in order.
+        shared_expert: weights with E = 1, whole on every rank.
+        timeout: the seconds that a call or `synchronize` waits for other ranks.
+    """
+
+    def __init__(
+        self,
+        weights: ExpertWeights,
+        routing: Routing,
+        group: dist.ProcessGroup,
+        *,
+        max_tokens: int,
+        mode: str = "eager",
+        tp_group: dist.ProcessGroup | None = None,
+        expert_map: torch.Tensor | None = None,
+        shared_expert: ExpertWeights | None = None,
+        dtype: torch.dtype | None = None,
+        activation: Activation = SWIGLU,
+        precise: bool = False,
+        provider: str | None = None,
+        timeout: float = 300.0,
+    ) -> None:
+        check_type("weights", weights, ExpertWeights)
+        check_type("group", group, dist.ProcessGroup)
+        hosts, local = Peers("group", group, timeout), Peers("tp_group", tp_group, timeout)
+        self._grid, self._device = Grid(hosts, local, timeout), weights.w2.device
+        hosts.check_backend(self._device)
+        local.check_backend(self._device)
+        self._mode, self._max_tokens, self._failure = mode, max_tokens, ""
+        with self._on_device():
+            with errors_shared(self._grid):
+                _check_options(mode, max_tokens, timeout)
+                self._capacity = self._grid.shares(max_tokens)[0]
+                options = (expert_map, shared_expert, dtype, activation, precise, provider)
+                self._shard = shard = Shard(self._grid, weights, routing, self._capacity, *options)
+                if mode == "graph" and weights.w2.is_cuda and shard.steps is pytorch:
+                    raise ValueError("provider 'torch' syncs with the host, so use mode 'eager'")
+            settings = {"mode": mode, "max_tokens": max_tokens, **shard.settings}
+            owners = agree(self._grid, settings, shard.held, shard.experts)
+        # The id of a dropped route, -1, finds the last entry.
+        self._owners = torch.tensor([*owners, hosts.size], device=self._device)
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        router_logits: torch.Tensor,
+        *,
+        padding_mask: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Route this rank's tokens by `router_logits` and return their output, [T, D].
+
+        Args:
+            x: [T, D]. T may differ between the ranks of `group`, and may be 0.
+            router_logits: [T, global E], float.
+            padding_mask: [T] bool. A true row gives zeros and goes to no expert.
+        """
+        self._check_call(x, padding_mask)
+        shape = (len(x), self._shard.experts)
+        check_tensor("router_logits", router_logits, shape, FLOAT_DTYPES, self._device)
+        with self._in_step():
+            return self._forward(x, {"logits": router_logits}, padding_mask)
+
+    def experts(
+        self,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        *,
+        padding_mask: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Like calling the layer, on routes that the caller chose. See `MoELayer.experts`."""
+        self._check_call(x, padding_mask)
+        shape = (len(x), self._shard.routing.top_k)
+        check_tensor("topk_ids", topk_ids, shape, INDEX_DTYPES, self._device)
+        check_tensor("topk_weights", topk_weights, shape, FLOAT_DTYPES, self._device)
+        with self._in_step():
+            return self._forward(x, {"ids": topk_ids, "weights": topk_weights}, padding_mask)
+
+    def synchronize(self) -> None:
+        """Wait for the current stream, or raise TimeoutError. Nothing else watches a replay."""
+        with self._in_step():
+            Milestone(self._device).wait(self._grid.timeout)
+
+    def _forward(
+        self, x: torch.Tensor, router: dict[str, torch.Tensor], padding: torch.Tensor | None
+    ) -> torch.Tensor:
+        grid, shard, tokens = self._grid, self._shard, len(x)
+        share = grid.own_share(tokens)
+        x, router = x[share], {name: tensor[share] for name, tensor in router.items()}
+        padding = None if padding is None else padding[share]
+
+        ids, weights = shard.steps.route(shard.routing, shard.experts, router, padding)
+        rows = shard.pack(x, ids, weights)
+        trip: EagerTrip | GraphTrip
+        if self._mode == "eager":
+            trip = EagerTrip(grid, self._owners[ids], tokens)
+        else:
+            trip = GraphTrip(grid, self._capacity)
+        with meanwhile(shard.shared, x, padding) as shared:
+            arrived = trip.send(rows)
+            results = shard.apply(grid.local.gather(arrived, trip.arrivals))
+            returned = trip.bring_back(self._reduce_scatter(results, trip.arrivals))
+        out = shard.steps.add_up(returned, trip.positions, grid.hosts.size, shared, len(x))
+        return grid.local.gather(out, grid.shares(tokens))
+
+    def _reduce_scatter(self, results: torch.Tensor, sizes: list[int]) -> torch.Tensor:
+        """The library's own would pad, round after each rank, and add in an order of its choice."""
+        local = self._grid.local
+        if local.size == 1:
+            return results
+        own = sizes[local.index]
+        parts = local.exchange(results, sizes, [own] * local.size)
+        return self._shard.steps.add_up(parts, None, local.size, None, own)
+
+    def _check_call(self, x: torch.Tensor, padding: torch.Tensor | None) -> None:
+        check_tensor("x", x, ("T", self._shard.hidden), (self._shard.dtype,), self._device)
+        if len(x) > self._max_tokens:
+            raise ValueError(
+                f"x has {len(x)} tokens, over the max_tokens of {self._max_tokens}: split it"
+            )
+        if padding is not None:
+            check_tensor("padding_mask", padding, (len(x),), (torch.bool,), self._device)
+        if self._mode == "eager" and x.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise ValueError("mode 'eager' syncs with the host; to capture it, use mode 'graph'")
+
+    @contextmanager
+    def _in_step(self) -> Iterator[None]:
+        """After a call that broke off, collectives would pair with the wrong ones elsewhere."""
+        if self._failure:
+            raise RuntimeError(
+                f"this rank is out of step since a call ended in {self._failure}: restart all ranks"
+            )
+        try:
+            with self._on_device(), torch.no_grad():
+                yield
+        except BaseException as error:
+            self._failure = type(error).__name__
+            raise
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+
+
+def _check_options(mode: str, max_tokens: int, timeout: float) -> None:
+    check_choice("mode", mode, MODES)
+    check_int("max_tokens", max_tokens, 1, MAX_TOKENS)
+    if not (isinstance(timeout, (int, float)) and 0 < timeout < math.inf):
+        raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")

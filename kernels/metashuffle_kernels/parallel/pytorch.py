@@ -1,0 +1,50 @@
+"""The steps around the experts, in plain PyTorch. `launches` has their twins, on kernels."""
+
+import torch
+
+from metashuffle_kernels.limits import FP8, FP8_MAX, MIN_SCALE
+from metashuffle_kernels.options import Routing
+from metashuffle_kernels.providers.pytorch import select_experts
+
+
+def route(
+    routing: Routing, experts: int, router: dict[str, torch.Tensor], padding: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Global int32 ids with -1 for a dropped route, and float32 weights, each [T, K].
+
+    `router` has either "logits", or "ids" and "weights".
+    """
+    if "logits" in router:
+        ids, weights = select_experts(router["logits"], routing)
+    else:
+        ids, weights = router["ids"], router["weights"]
+    keep = (ids >= 0) & (ids < experts)
+    if padding is not None:
+        keep &= ~padding[:, None]
+    return ids.where(keep, -1).int(), weights.float()
+
+
+def quantize(x: torch.Tensor, static: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """x in FP8, and the scale of each row, [T, 1]."""
+    x = x.float()
+    scale = x.abs().amax(dim=1, keepdim=True) / FP8_MAX if static is None else static.view(1, 1)
+    scale = scale.clamp(min=MIN_SCALE).expand(len(x), 1)
+    return (x / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8), scale
+
+
+def add_up(
+    parts: torch.Tensor,
+    positions: torch.Tensor | None,
+    ranks: int,
+    shared: torch.Tensor | None,
+    tokens: int,
+) -> torch.Tensor:
+    """See `stages.add_up`."""
+    total = parts.new_zeros((tokens, parts.shape[1]), dtype=torch.float32)
+    for rank in range(ranks):
+        if positions is None:
+            total += parts[len(parts) // ranks * rank :][:tokens]
+        else:
+            sent = positions[rank] >= 0
+            total[sent] += parts[positions[rank, sent]]
+    return (total if shared is None else total + shared).to(parts.dtype)
