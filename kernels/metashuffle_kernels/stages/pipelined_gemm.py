@@ -5,8 +5,9 @@ Each SM runs one block of three warpgroups, which work through the plan's tiles:
     producer ── fills ──> ring of stages in shared memory ── read by ──> two consumers
 
 The producer loads weights by TMA, and input rows by TMA or, to gather them, by cp.async. It runs
-ahead across tiles, so an epilogue hides the next tile's first loads. Each consumer owns 64 of a
-tile's 128 rows and sits out a tile that ends before them. The consumers never wait for each other,
+ahead across tiles, so an epilogue hides the next tile's first loads. Each consumer takes one *half*
+of a tile's 128 rows, and sits out a tile that ends before it. They swap halves from tile to tile,
+so with short tiles one stores while the other multiplies. The consumers never wait for each other,
 so one scales its FP8 partial sums while the other has the tensor cores.
 
 A stage holds two *panels* of weights: gate and up, or else adjacent columns of the output.
@@ -64,14 +65,14 @@ class _Tile(NamedTuple):
 
 
 class _Ring(NamedTuple):
-    a: gl.shared_memory_descriptor  # [2·STAGES, 64, K]: a stage's rows, by consumer
+    a: gl.shared_memory_descriptor  # [2·STAGES, 64, K]: a stage's rows, by half
     w: gl.shared_memory_descriptor  # [STAGES, 2·N, K]
     full: gl.shared_memory_descriptor  # [STAGES] barriers: the stage's data has arrived
     free: gl.shared_memory_descriptor  # [STAGES] barriers: both consumers are done with it
 
 
 def pipelined_gemm(g: Gemm, tiling: Tiling, sms: int, chained: bool) -> Launch:
-    """The plan's tiles have 128 rows. The weights are contiguous, and rows are 16-byte aligned."""
+    """The weights must be contiguous, with rows that are 16-byte aligned."""
     n, k, w = tiling.block_n, tiling.block_k, g.w.data
     layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * w.itemsize)
 
@@ -95,7 +96,7 @@ def _pipelined_gemm_kernel(
     tile: _Tile,
     CHAINED: gl.constexpr,
 ) -> None:
-    gl.static_assert(g.plan.BLOCK_M == 2 * _ROWS)
+    gl.static_assert(g.plan.BLOCK_M <= 2 * _ROWS)
     ring = _Ring(
         gl.allocate_shared_memory(w_map.dtype, [2 * tile.STAGES, _ROWS, tile.K], w_map.layout),
         gl.allocate_shared_memory(w_map.dtype, [tile.STAGES, 2 * tile.N, tile.K], w_map.layout),
@@ -201,17 +202,18 @@ def _sums_layout(columns: int, item_bytes: int) -> gl.NVMMADistributedLayout:
 @gluon.jit
 def _consume(g: Gemm, ring: _Ring, tile: _Tile, tile_count: gl.tensor, ME: gl.constexpr) -> None:
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
-    ahead = _work(g, tile, tile_count, gl.program_id(0))
+    half, ahead = gl.to_tensor(ME), _work(g, tile, tile_count, gl.program_id(0))
     for work in range(gl.program_id(0), tile_count * tile.COLUMN_TILES, gl.num_programs(0)):
         expert, first, rows, column = ahead
         ahead = _work(g, tile, tile_count, work + gl.num_programs(0))
-        if rows <= ME * _ROWS:
+        if rows <= half * _ROWS:
             for _ in range(0, g.w.COLUMNS, tile.K):
                 mbarrier.wait(ring.full.index(stage), phase)
                 mbarrier.arrive(ring.free.index(stage))
                 stage, phase = _advance(stage, phase, tile)
         else:
-            stage, phase = _compute(g, ring, tile, stage, phase, expert, first, rows, column, ME)
+            stage, phase = _compute(g, ring, tile, stage, phase, expert, first, rows, column, half)
+        half ^= 1
 
 
 @gluon.jit
@@ -225,11 +227,11 @@ def _compute(
     first: gl.tensor,
     rows: gl.tensor,
     column: gl.tensor,
-    ME: gl.constexpr,
+    half: gl.tensor,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """This consumer's rows of one tile. Returns its place in the ring afterwards."""
+    """One half of a tile. Returns the consumer's place in the ring afterwards."""
     SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
-    lane = gl.arange(0, _ROWS, gl.SliceLayout(1, SUMS)) + ME * _ROWS
+    lane = gl.arange(0, _ROWS, gl.SliceLayout(1, SUMS)) + half * _ROWS
     position, live = first + lane, lane < rows
     # What the epilogue needs is requested now, the column factors at one register for a panel.
     factor, target = row_factor(g, position, live), target_rows(g, position, live)
@@ -243,10 +245,10 @@ def _compute(
     if g.a.GROUP or g.w.SCALE_COLUMNS or (g.fusion.PRECISE and g.w.scale is not None):
         source = source_rows(g, position, live)
         left, right, stage, phase = _multiply_in_steps(
-            g, ring, tile, stage, phase, expert, source, column, ME
+            g, ring, tile, stage, phase, expert, source, column, half
         )
     else:
-        left, right, stage, phase = _multiply(g, ring, tile, stage, phase, ME)
+        left, right, stage, phase = _multiply(g, ring, tile, stage, phase, half)
 
     left = finish(g, left, factor, gl.convert_layout(left_factor, gl.SliceLayout(0, SUMS)))
     if g.gate is None:
@@ -261,13 +263,13 @@ def _compute(
 
 @gluon.jit
 def _multiply(
-    g: Gemm, ring: _Ring, tile: _Tile, stage: gl.tensor, phase: gl.tensor, ME: gl.constexpr
+    g: Gemm, ring: _Ring, tile: _Tile, stage: gl.tensor, phase: gl.tensor, half: gl.tensor
 ) -> tuple[gl.tensor, ...]:
     """Both panels' sums, kept in the tensor cores throughout with one product always in flight."""
     acc = gl.zeros([_ROWS, 2 * tile.N], gl.float32, _sums_layout(2 * tile.N, tile.ITEM_BYTES))
     acc = hopper.warpgroup_mma_init(acc)
     for k in range(0, g.w.COLUMNS, tile.K):
-        a, w = _take(ring, stage, phase, ME)
+        a, w = _take(ring, stage, phase, half)
         acc = hopper.warpgroup_mma(a, w.permute((1, 0)), acc, is_async=True)
         acc = _keep_one_in_flight(acc)
         mbarrier.arrive(ring.free.index(_before(stage, tile)), pred=k > 0)
@@ -295,7 +297,7 @@ def _multiply_in_steps(
     expert: gl.tensor,
     source: gl.tensor,
     column: gl.tensor,
-    ME: gl.constexpr,
+    half: gl.tensor,
 ) -> tuple[gl.tensor, ...]:
     """Both panels' sums, with each stage's FP8 product scaled and added in float32."""
     SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
@@ -305,7 +307,7 @@ def _multiply_in_steps(
     for k in range(0, g.w.COLUMNS, tile.K):
         a_scale, left_scale, right_scale = ahead
         ahead = _scales(g, tile, expert, source, column, gl.minimum(k + tile.K, g.w.COLUMNS - 1))
-        a, w = _take(ring, stage, phase, ME)
+        a, w = _take(ring, stage, phase, half)
         product = _product(a, w.slice(0, tile.N), product)
         left += product * (a_scale * left_scale)[:, None]
         # Without this pin the compiler delays the sum, and two products do not fit the registers.
@@ -338,10 +340,10 @@ def _scales(
 
 @gluon.jit
 def _take(
-    ring: _Ring, stage: gl.tensor, phase: gl.tensor, ME: gl.constexpr
+    ring: _Ring, stage: gl.tensor, phase: gl.tensor, half: gl.tensor
 ) -> tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]:
     mbarrier.wait(ring.full.index(stage), phase)
-    return ring.a.index(2 * stage + ME), ring.w.index(stage)
+    return ring.a.index(2 * stage + half), ring.w.index(stage)
 
 
 @gluon.jit
