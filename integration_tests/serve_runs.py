@@ -67,6 +67,14 @@ class Run:
         (self.folder / "figures.json").write_text(json.dumps(figures, indent=1))
 
 
+def selected_models(session) -> dict[str, Model]:
+    """The models that the selected tests name, so that `-k` starts no server in vain."""
+    names = {
+        item.callspec.params.get("name") for item in session.items if hasattr(item, "callspec")
+    }
+    return {name: model for name, model in MODELS.items() if name in names}
+
+
 def send_many_sizes(server) -> int:
     """Plain greedy requests, whose batches lie on both sides of every likely threshold."""
     lengths = (1, 2, 3, 5, 8, 9, 15, 16, 17, 33, 64, 65, 129, 255, 513, 1000, 1025, 2040)
@@ -81,9 +89,9 @@ def logprobs_at(server, model, factor) -> dict:
     return logprobs.collect(server, model.vocab)
 
 
-def agreements(runs, name, factor):
+def agreements(runs, name, factor, role="ours"):
     """Our server with its experts' output times `factor`, against the unchanged reference."""
-    ours, triton = runs[name, "ours"], runs[name, "triton"]
+    ours, triton = runs[name, role], runs[name, "triton"]
     answers = (ours[factor], triton[1], triton[logprobs.LOW], triton[logprobs.HIGH])
     found = {p: logprobs.agreement(*(answer[p] for answer in answers)) for p in logprobs.PHASES}
     for phase, agreement in found.items():

@@ -18,7 +18,15 @@ from pathlib import Path
 import logprobs
 import pytest
 import torch
-from serve_runs import MODELS, OUR_KERNELS, Run, agreements, logprobs_at, send_many_sizes
+from serve_runs import (
+    MODELS,
+    OUR_KERNELS,
+    Run,
+    agreements,
+    logprobs_at,
+    selected_models,
+    send_many_sizes,
+)
 from sglang_server import Server, write_sglang_checkpoint
 
 pytestmark = pytest.mark.gpu
@@ -88,14 +96,14 @@ def exercise(server: Server, model, role: str) -> Run:
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def runs(tmp_path_factory, request):
     """By model and role: "ours" or "triton"."""
     scratch = tmp_path_factory.mktemp("checkpoints")
     results = Path(os.environ.get("METASHUFFLE_SERVE_RESULTS") or tmp_path_factory.mktemp("serve"))
     servers, pending = {}, {}
     with contextlib.ExitStack() as stack:
         with ThreadPoolExecutor(len(BACKENDS) * len(MODELS)) as pool:
-            for name, model in MODELS.items():
+            for name, model in selected_models(request.session).items():
                 checkpoint = write_sglang_checkpoint(model, scratch / name, device="cuda")
                 torch.cuda.empty_cache()
                 for role, backend in BACKENDS.items():

@@ -15,13 +15,25 @@ import logprobs
 import pytest
 import torch
 from checkpoints import Model, write_checkpoint
-from serve_runs import MODELS, OUR_KERNELS, Run, agreements, logprobs_at, send_many_sizes
+from serve_runs import (
+    MODELS,
+    OUR_KERNELS,
+    Run,
+    agreements,
+    logprobs_at,
+    selected_models,
+    send_many_sizes,
+)
 from vllm_server import SMALL_SERVER, Server
+
+from metashuffle_kernels.providers import fbgemm_wheel
 
 pytestmark = pytest.mark.gpu
 
 # These get a third server, on which any compilation under traffic is fatal.
 STRICT_MODELS = ("llama4-fp8", "qwen3-bf16")
+# And this one a third on FBGEMM's kernels, if they are installed.
+FBGEMM_MODEL = "llama4-bf16"
 
 VLLM_KERNEL = "fused_moe_kernel"
 WARM_UP_SECONDS = 30
@@ -44,7 +56,8 @@ def exercise(model: Model, checkpoint: Path, role: str, folder: Path) -> Run:
     backend = "triton" if role == "triton" else "metashuffle"
     monitor = ("--jit-monitor-mode", "error" if role == "strict" else "warn")
     timeout = float(os.environ.get("METASHUFFLE_SERVE_TIMEOUT", "600"))
-    with Server(checkpoint, backend, folder, (*SMALL_SERVER, *monitor)) as server:
+    provider = "fbgemm" if role == "fbgemm" else ""
+    with Server(checkpoint, backend, folder, (*SMALL_SERVER, *monitor), provider) as server:
         if run.step("start", server.wait_until_ready, timeout):
             run.step("sizes", send_many_sizes, server)
             if role != "strict":
@@ -58,16 +71,18 @@ def exercise(model: Model, checkpoint: Path, role: str, folder: Path) -> Run:
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    """By model and role: "ours", "triton" or "strict"."""
+def runs(tmp_path_factory, request):
+    """By model and role: "ours", "triton", "strict" or "fbgemm"."""
     scratch = tmp_path_factory.mktemp("checkpoints")
     results = Path(os.environ.get("METASHUFFLE_SERVE_RESULTS") or tmp_path_factory.mktemp("serve"))
     pending = {}
     with ThreadPoolExecutor(3 * len(MODELS)) as pool:
-        for name, model in MODELS.items():
+        for name, model in selected_models(request.session).items():
             checkpoint = write_checkpoint(model, scratch / name, device="cuda")
             torch.cuda.empty_cache()
-            for role in ("ours", "triton", "strict")[: 3 if name in STRICT_MODELS else 2]:
+            roles = ["ours", "triton"] + ["strict"] * (name in STRICT_MODELS)
+            roles += ["fbgemm"] * (name == FBGEMM_MODEL and fbgemm_wheel.refusal() is None)
+            for role in roles:
                 folder = results / f"{name}-{role}"
                 pending[name, role] = pool.submit(exercise, model, checkpoint, role, folder)
     shutil.rmtree(scratch)
@@ -135,3 +150,17 @@ def test_serving_with_late_compilation_as_an_error(name, runs):
         pytest.xfail(f"vLLM compiles its own {sorted(late_compilations(run))} under traffic")
     print(f"\n{name}: {run['sizes']} sizes served")
     assert "will use mode=error" in run.log
+
+
+@pytest.mark.parametrize("name", [FBGEMM_MODEL])
+def test_serving_on_fbgemms_kernels(name, runs):
+    if (refusal := fbgemm_wheel.refusal()) is not None:
+        pytest.skip(refusal)
+    run = runs[name, "fbgemm"]
+    for factor, holds in ((1, True), (logprobs.LOW, False)):
+        found = agreements(runs, name, factor, "fbgemm").values()
+        assert {agreement.holds(MODELS[name].precision) for agreement in found} == {holds}
+    assert "MetaShuffle: provider fbgemm" in run.log
+    assert "_fbgemm_grouped_gemm" in run["kernels"]
+    assert not {kernel for kernel in late_compilations(run) if "fbgemm" in kernel}
+    assert not late_compilations(run) & OUR_KERNELS

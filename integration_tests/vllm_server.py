@@ -41,7 +41,12 @@ class Server(LocalServer):
     """One server, which starts at once. Its log and traces go to `folder`."""
 
     def __init__(
-        self, checkpoint: Path, backend: str, folder: Path, options: Sequence[str] = SMALL_SERVER
+        self,
+        checkpoint: Path,
+        backend: str,
+        folder: Path,
+        options: Sequence[str] = SMALL_SERVER,
+        provider: str = "",
     ) -> None:
         super().__init__(folder)
         environment = {
@@ -49,6 +54,7 @@ class Server(LocalServer):
             "VLLM_SERVER_DEV_MODE": "1",  # Opens /collective_rpc, the way to the probe.
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": HOST,
+            "METASHUFFLE_PROVIDER": provider,
         }
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
         command += serve_arguments(checkpoint, backend, self.port, folder, options)

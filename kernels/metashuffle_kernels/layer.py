@@ -28,8 +28,8 @@ class MoELayer:
         shared_expert: weights with E = 1. Every token passes through it, unweighted.
         precise: move FP8 sums out of the tensor cores' short accumulator every 128 terms.
         max_tokens: the largest T. Kernels that only larger batches need are not compiled.
-        provider: "triton", "triton-portable" or "torch". By default METASHUFFLE_PROVIDER, or else
-            the fastest that can serve the layer.
+        provider: "triton", "triton-portable", "fbgemm" or "torch". By default
+            METASHUFFLE_PROVIDER, or else the fastest that can serve the layer.
     """
 
     def __init__(

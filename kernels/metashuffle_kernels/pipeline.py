@@ -6,6 +6,7 @@ from math import prod
 import torch
 import triton.language as tl
 
+from metashuffle_kernels.choices import bucket, choose_shuffling
 from metashuffle_kernels.limits import FP8
 from metashuffle_kernels.problem import Batch, Problem, scale_group
 from metashuffle_kernels.stages import combine, dispatch, quantize, shuffle
@@ -24,7 +25,7 @@ from metashuffle_kernels.stages.operands import (
 from metashuffle_kernels.stages.plan import TILE_FIELDS, Plan, max_tiles
 from metashuffle_kernels.stages.routing import Router, as_router
 from metashuffle_kernels.target import Target
-from metashuffle_kernels.tiling import Choice, Direct, Grouped
+from metashuffle_kernels.tiling import Choice, Direct, Grouped, Shuffling
 from metashuffle_kernels.weights import ExpertWeights
 
 _ALIGNMENT = 128
@@ -101,6 +102,16 @@ def _grouped(
     return launches
 
 
+def list_routes(problem: Problem, batch: Batch, listing: shuffle.Listing) -> list[Launch]:
+    """Route and sort alone, on any GPU, for GEMMs other than ours."""
+    tokens, top_k = len(batch.x), problem.routing.top_k
+    how = choose_shuffling(bucket(tokens), problem.global_experts, problem.experts, top_k)
+    shapes = _route_shapes(tokens, top_k) | _count_shapes(tokens, how)
+    buffers = _allocate(shapes, batch._replace(workspace=None))
+    router, padding, routes = _routing(problem, batch, buffers)
+    return shuffle.shuffle(router, tokens, padding, routes, buffers["counts"], listing, how, False)
+
+
 def _routing(
     problem: Problem, batch: Batch, buffers: Buffers
 ) -> tuple[Router, torch.Tensor | None, shuffle.Routes]:
@@ -155,17 +166,13 @@ def _shapes(problem: Problem, choice: Choice, tokens: int) -> Shapes:
     routes, grouped = tokens * top_k, isinstance(choice, Grouped)
     # Only the tensor cores need FP8 activations. Static scales also clip, so they always apply.
     fp8_h = problem.fp8 and (grouped or problem.static_intermediate)
-    shapes: Shapes = {
-        "ids": ((tokens, top_k), torch.int32),
-        "weights": ((tokens, top_k), torch.float32),
-        "h": ((routes, width), FP8 if fp8_h else problem.dtype),
-    }
+    shapes = _route_shapes(tokens, top_k)
+    shapes["h"] = (routes, width), FP8 if fp8_h else problem.dtype
     if problem.fp8 and (grouped or problem.static_input):
         shapes["x"] = (tokens, hidden), FP8
         shapes["x_scale"] = (tokens, 1), torch.float32
     if isinstance(choice, Grouped):
-        how = choice.shuffle
-        shapes["counts"] = (cdiv(tokens, how.tokens) + 1, how.bins), torch.int32
+        shapes |= _count_shapes(tokens, choice.shuffle)
         shapes["order"] = (routes,), torch.int32
         shapes["sorted_weights"] = (routes,), torch.float32
         tiles = max_tiles(routes, problem.experts, choice.block_m)
@@ -176,6 +183,14 @@ def _shapes(problem: Problem, choice: Choice, tokens: int) -> Shapes:
         if top_k > 1:
             shapes["results"] = (routes, hidden), problem.dtype
     return shapes
+
+
+def _route_shapes(tokens: int, top_k: int) -> Shapes:
+    return {"ids": ((tokens, top_k), torch.int32), "weights": ((tokens, top_k), torch.float32)}
+
+
+def _count_shapes(tokens: int, how: Shuffling) -> Shapes:
+    return {"counts": ((cdiv(tokens, how.tokens) + 1, how.bins), torch.int32)}
 
 
 def _allocate(shapes: Shapes, batch: Batch) -> Buffers:

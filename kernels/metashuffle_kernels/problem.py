@@ -51,6 +51,11 @@ class Batch(NamedTuple):
     expert_map: torch.Tensor | None = None  # [global E] int32
     workspace: torch.Tensor | None = None  # uint8
 
+    def rows(self, index: slice | torch.Tensor) -> "Batch":
+        """The batch of some of the tokens. A slice gives views."""
+        by_token = (t if t is None else t[index] for t in self[:-2])
+        return Batch._make((*by_token, self.expert_map, self.workspace))
+
 
 def scale_group(hidden: int, x_scale: torch.Tensor) -> int:
     """The columns of an FP8 input that share one entry of `x_scale`, where 0 stands for all."""

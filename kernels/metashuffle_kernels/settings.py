@@ -4,7 +4,7 @@ import os
 
 from metashuffle_kernels.checks import check_choice
 
-PROVIDERS = ("triton", "triton-portable", "torch")
+PROVIDERS = ("triton", "triton-portable", "fbgemm", "torch")
 
 
 def forced_provider() -> str | None:

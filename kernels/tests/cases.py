@@ -32,7 +32,7 @@ def randn(*shape, dtype=torch.float32):
 
 
 def random_weights(experts, hidden, width, precision):
-    """`precision` may also be "fp8-static", or "fp8-block64" or "fp8-block64x128" for other blocks."""
+    """`precision` may also be "fp8-static", or name other blocks, as "fp8-block64x128" does."""
     shapes = [(2, width, hidden), (1, hidden, width)]
     if not precision.startswith("fp8"):
         w13, w2 = (randn(experts, h * n, k) * k**-0.5 for h, n, k in shapes)

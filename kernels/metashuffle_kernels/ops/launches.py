@@ -37,7 +37,7 @@ def index_shuffling(
     ids = scores.new_empty((tokens, top_k), dtype=torch.int32)
     routes = shuffle.Routes(ids, torch.empty_like(ids, dtype=torch.float32))
     counts = ids.new_empty((launch.cdiv(tokens, how.tokens) + 1, how.bins))
-    listing, chained = shuffle.Listing(*result), target_of(scores.device).hopper
+    listing, chained = shuffle.as_listing(*result), target_of(scores.device).hopper
     with on_device(scores.device):
         launch.run(shuffle.shuffle(router, tokens, None, routes, counts, listing, how, chained))
 

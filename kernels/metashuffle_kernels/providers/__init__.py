@@ -20,19 +20,25 @@ _prepared: dict[Hashable, Provider] = {}
 def candidates(problem: Problem, requested: str | None) -> list[type[Provider]]:
     """The providers that can serve the problem, best first. Raises ValueError if none can."""
     name = requested if requested is not None else settings.forced_provider()
-    if name is None:
-        name = "torch" if problem.device.type == "cpu" else "triton"
-    check_choice("provider", name, settings.PROVIDERS)
-    if name == "torch":
+    if name is not None:
+        check_choice("provider", name, settings.PROVIDERS)
+    if name == "torch" or (name is None and problem.device.type == "cpu"):
         return [TorchProvider]
 
     # Importing the kernels fixes whether they are interpreted, so it waits until they are needed.
+    from metashuffle_kernels.providers.fbgemm import FbgemmProvider
     from metashuffle_kernels.providers.triton import HopperProvider, PortableProvider
 
-    kinds = [HopperProvider, PortableProvider] if name == "triton" else [PortableProvider]
-    if able := [kind for kind in kinds if kind.refusal(problem) is None]:
-        return list(able)
-    raise ValueError(f"provider {name!r} cannot serve this layer: {kinds[-1].refusal(problem)}")
+    orders: dict[str | None, list[type[Provider]]] = {
+        None: [HopperProvider, FbgemmProvider, PortableProvider],
+        "triton": [HopperProvider, PortableProvider],
+        "triton-portable": [PortableProvider],
+        "fbgemm": [FbgemmProvider],
+    }
+    if able := [kind for kind in orders[name] if kind.refusal(problem) is None]:
+        return able
+    reason = orders[name][-1].refusal(problem)
+    raise ValueError(f"provider {name or 'triton'!r} cannot serve this layer: {reason}")
 
 
 def prepare(

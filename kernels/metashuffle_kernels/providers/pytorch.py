@@ -29,7 +29,7 @@ class TorchProvider(Provider):
         ids, scores = self._routes(batch)
         x = batch.x
         if batch.x_scale is not None:
-            x = _dequantize(x, batch.x_scale, (1, scale_group(problem.hidden, batch.x_scale)))
+            x = dequantize(x, batch.x_scale, (1, scale_group(problem.hidden, batch.x_scale)))
         elif problem.fp8:
             x = _round_to_fp8(x.float(), weights.input_scale)
 
@@ -71,8 +71,8 @@ class TorchProvider(Provider):
         s13, s2 = weights.w13_scale[expert], weights.w2_scale[expert]
         if block == (0, 0):
             return w13.float() * s13, w2.float() * s2
-        halves = [_dequantize(w, s, block) for w, s in zip(w13.chunk(2), s13.chunk(2), strict=True)]
-        return torch.cat(halves), _dequantize(w2, s2, block)
+        halves = [dequantize(w, s, block) for w, s in zip(w13.chunk(2), s13.chunk(2), strict=True)]
+        return torch.cat(halves), dequantize(w2, s2, block)
 
 
 def select_experts(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, torch.Tensor]:
@@ -94,7 +94,7 @@ def _activate(projected: torch.Tensor, activation: Activation) -> torch.Tensor:
     return torch.nn.functional.silu(gate) * up
 
 
-def _dequantize(values: torch.Tensor, scale: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
+def dequantize(values: torch.Tensor, scale: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
     rows, columns = values.shape
     scale = scale.repeat_interleave(block[0], dim=0).repeat_interleave(block[1] or 1, dim=1)
     return values.float() * scale[:rows, :columns]

@@ -45,10 +45,9 @@ class PortableProvider(Provider):
         table = {tokens: self._choose(tokens, x_group) for tokens in self._buckets}
         if not launch.INTERPRETED:
             # T is no part of a compiled kernel, so one padding row takes each choice everywhere.
-            rows = {name: t[:1] for name in _BY_TOKEN if (t := getattr(example, name)) is not None}
             out = torch.empty_like(example.out[:1])
             mask = torch.ones(1, dtype=torch.bool, device=out.device)
-            batch = Batch(out=out, padding_mask=mask, expert_map=example.expert_map, **rows)
+            batch = example.rows(slice(1))._replace(out=out, padding_mask=mask, workspace=None)
             launches = [
                 step
                 for choice in dict.fromkeys(table.values())
@@ -115,9 +114,6 @@ def kernel_refusal(device: torch.device, fp8: bool) -> str | None:
 def on_device(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current device, wherever the tensors are."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-
-
-_BY_TOKEN = ("x", "x_scale", "logits", "ids", "weights")
 
 
 def _kind(batch: Batch) -> Hashable:

@@ -33,6 +33,17 @@ class Listing(NamedTuple):
     counts: torch.Tensor  # [E + 2] int32: by expert, then T, then their sum
     experts: torch.Tensor  # [T·K] int32, position to expert, counted from the router's FIRST
     tokens: torch.Tensor  # [T·K] int32, position to token
+    weights: torch.Tensor | None  # [T·K] float32, position to routing weight
+    EXPERTS: tl.constexpr
+
+
+def as_listing(
+    counts: torch.Tensor,
+    experts: torch.Tensor,
+    tokens: torch.Tensor,
+    weights: torch.Tensor | None = None,
+) -> Listing:
+    return Listing(counts, experts, tokens, weights, tl.constexpr(len(counts) - 2))
 
 
 def select(
@@ -247,8 +258,10 @@ def _place(
     else:
         tl.store(listing.experts + position, expert - router.FIRST, kept)
         tl.store(listing.tokens + position, index // router.TOP_K, kept)
+        if listing.weights is not None:
+            tl.store(listing.weights + position, weights, kept)
         if tl.program_id(0) == 0:
             bins = tl.arange(0, total.shape[0])
-            tl.store(listing.counts + bins, total, bins < router.EXPERTS)
-            tl.store(listing.counts + router.EXPERTS, tokens)
-            tl.store(listing.counts + router.EXPERTS + 1, tl.sum(total, axis=0))
+            tl.store(listing.counts + bins, total, bins < listing.EXPERTS)
+            tl.store(listing.counts + listing.EXPERTS, tokens)
+            tl.store(listing.counts + listing.EXPERTS + 1, tl.sum(total, axis=0))
