@@ -1,7 +1,7 @@
 """Launch choices: a pure function of the problem, the GPU and the batch size.
 
 Nothing is tuned at run time. Choices depend on T only through its bucket, so warm-up can list them
-all.
+all. The thresholds count bytes, rows and blocks, and come from sweeps on an H200.
 """
 
 from bisect import bisect_left
@@ -17,15 +17,23 @@ from metashuffle_kernels.tiling import Choice, Direct, Grouped, Shuffling, Slici
 BUCKETS = sorted({n << s for n in (1, 3) for s in range(18) if n << s <= MAX_TOKENS})
 
 
+class Load(NamedTuple):
+    """What a batch asks of the experts, if its tokens choose them evenly."""
+
+    busy: float  # experts with a route
+    rows: float  # of each of them
+
+
 class GemmShape(NamedTuple):
     """One grouped GEMM, as far as tiling goes."""
 
     columns: int  # of the output
     inner: int
     item_bytes: int
-    gated: bool = False
+    halves: int = 1  # 2 for gate and up
     scale_step: int = 0  # the inner columns between changes of scale; 0 if there are none
     regular: bool = True  # contiguous weights, 16-byte-aligned rows, scale blocks of 128 rows
+    requantized: bool = False  # block_n becomes the next GEMM's scale_step
 
 
 def bucket(tokens: int) -> int:
@@ -36,65 +44,112 @@ def choose(
     problem: Problem, target: Target, tokens: int, regular: bool = True, x_group: int = 0
 ) -> Choice:
     top_k, item_bytes = problem.routing.top_k, problem.weight_dtype.itemsize
-    if tokens <= 8 and _routes_per_busy_expert(problem, tokens) <= 1.3:
-        return Direct(
-            Shuffling(2, 1, bins_for(problem.experts), 1),
-            _slicing(tokens * top_k * problem.width, problem.hidden * item_bytes, 4, target),
-            _slicing(tokens * problem.hidden, top_k * problem.width * item_bytes, 8, target),
-        )
-    regular = regular and problem.scale_block[0] in (0, 1, 128)
-    block_m = choose_block_m(tokens * top_k / problem.global_experts, target)
-    step = min(filter(None, (problem.scale_block[1], x_group)), default=0)
-    up_shape = GemmShape(problem.width, problem.hidden, item_bytes, True, step, regular)
-    up = choose_tiling(up_shape, block_m, target)
-    group = up.block_n if problem.fp8 and not problem.static_intermediate else 0
-    step = min(filter(None, (problem.scale_block[1], group)), default=0)
-    down_shape = GemmShape(problem.hidden, problem.width, item_bytes, False, step, regular)
+    if problem.batch_invariant:
+        tokens = MAX_TOKENS  # every batch gets the kernels of the largest
+    share = min(top_k / problem.global_experts, 1)
+    in_use = 1 - (1 - share) ** tokens
+    load = Load(problem.experts * in_use, tokens * share / in_use)
+    if _direct_pays(problem, target, tokens, load):
+        select = Shuffling(2, 1, _bins(problem.experts), 1)
+        return Direct(select, *_choose_slicings(problem, target, tokens))
+
     shuffling = choose_shuffling(tokens, problem.global_experts, problem.experts, top_k)
-    return Grouped(shuffling, block_m, up, choose_tiling(down_shape, block_m, target))
+    block_m = choose_block_m(load, target)
+    regular = regular and problem.scale_block[0] in (0, 1, 128)
+    halves, requantized = (
+        1 + problem.activation.gated,
+        problem.fp8 and not problem.static_intermediate,
+    )
+    step = _smallest(problem.scale_block[1], x_group)
+    shape = GemmShape(problem.width, problem.hidden, item_bytes, halves, step, regular, requantized)
+    up = choose_tiling(shape, load, block_m, target)
+    step = _smallest(problem.scale_block[1], up.block_n if requantized else 0)
+    shape = GemmShape(problem.hidden, problem.width, item_bytes, 1, step, regular)
+    return Grouped(shuffling, block_m, up, choose_tiling(shape, load, block_m, target))
 
 
-def _routes_per_busy_expert(problem: Problem, tokens: int) -> float:
-    """Expected, if tokens choose their experts evenly."""
-    share = min(problem.routing.top_k / problem.global_experts, 1)
-    return tokens * share / (1 - (1 - share) ** tokens)
+def _smallest(*steps: int) -> int:
+    return min(filter(None, steps), default=0)
 
 
-def _slicing(outputs: int, row_bytes: int, most_rows: int, target: Target) -> Slicing:
-    """Cut `outputs` dot products with weight rows of `row_bytes` into blocks of four warps."""
+def _direct_pays(problem: Problem, target: Target, tokens: int, load: Load) -> bool:
+    """Matrix-vector kernels save the sort, but multiply once for each route, on the CUDA cores."""
+    if tokens > 8 or load.rows > 1.3:
+        return False
+    # Unpacking FP8 there is slower than the memory, so the saving lasts for so many bytes only.
+    read = load.busy * load.rows * 3 * problem.hidden * problem.width
+    return not problem.fp8 or read <= 750_000 * target.sms
+
+
+def _choose_slicings(problem: Problem, target: Target, tokens: int) -> tuple[Slicing, Slicing]:
     if not target.hopper:
-        return Slicing(rows=32, runs=16, row_warps=4, run_warps=1)
-    runs = min(max(ceil_pow2(cdiv(row_bytes, 16)), 32), 128)
+        return (Slicing(rows=32, runs=16, row_warps=4, run_warps=1),) * 2
+    item_bytes = problem.weight_dtype.itemsize
+    up_bytes, down_bytes = problem.hidden * item_bytes, problem.width * item_bytes
+    if problem.fp8:
+        # More rows share the cost of converting the vector, and of the final sum.
+        up = _slicing(4, up_bytes, 128 if up_bytes <= 2048 else 64)
+    else:
+        up = _slicing(1, up_bytes, 128)
+    rows = 8 if tokens * problem.hidden >= 32 * target.sms and down_bytes <= 4096 else 4
+    return up, _slicing(rows, problem.routing.top_k * down_bytes, 128)
+
+
+def _slicing(rows: int, row_bytes: int, most_runs: int) -> Slicing:
+    """Blocks of four warps, which take more rows where the rows are short."""
+    runs = min(max(ceil_pow2(cdiv(row_bytes, 16)), 32), most_runs)
     row_warps = 128 // runs
-    rows = most_rows if outputs >= 4 * target.sms * most_rows else most_rows // 2
     return Slicing(max(rows, row_warps), runs, row_warps, 4 // row_warps)
 
 
-def bins_for(experts: int) -> int:
+def _bins(experts: int) -> int:
     return max(ceil_pow2(experts), 32)
 
 
 def choose_shuffling(tokens: int, global_experts: int, experts: int, top_k: int) -> Shuffling:
-    slots, bins, row = ceil_pow2(top_k), bins_for(experts), ceil_pow2(global_experts)
-    for routes, logits, warps in ((64, 4096, 8), (256, 16384, 16)):
-        if tokens <= (block := min(routes // slots, logits // row)):
-            return Shuffling(1, block, bins, warps)
-    block = min(128 // slots, 4096 // row)
-    return Shuffling(2 if cdiv(tokens, block) * bins <= 16384 else 3, block, bins, 8)
+    """A block's time grows with the square of its routes, so small blocks win until they queue."""
+    bins, most = _bins(experts), 4096 // ceil_pow2(global_experts)
+    small, medium, large = (min(routes // ceil_pow2(top_k), most) for routes in (32, 64, 128))
+    if tokens <= medium:
+        return Shuffling(1, small if tokens <= small else medium, bins, 4)
+    block = small if tokens <= 128 * small else large
+    return Shuffling(2 if cdiv(tokens, block) * bins <= 16384 else 3, block, bins, 4)
 
 
-def choose_block_m(rows: float, target: Target) -> int:
+def choose_block_m(load: Load, target: Target) -> int:
+    """An expert with more rows than a tile reads its weights again, so leave room for busy ones."""
     if not target.hopper:
-        return 16 if rows <= 16 else 64
-    return 16 if rows <= 8 else 32 if rows <= 20 else 128
+        return 16 if load.rows <= 16 else 64
+    return 16 if load.rows <= 8.1 else 32 if load.rows <= 20 else 128
 
 
-def choose_tiling(shape: GemmShape, block_m: int, target: Target) -> Tiling:
-    block_k = min(128 // shape.item_bytes, shape.scale_step or 128)
+def choose_tiling(shape: GemmShape, load: Load, block_m: int, target: Target) -> Tiling:
+    line = 128 // shape.item_bytes  # the inner columns in one cache line
     if not target.hopper:
-        return Tiling(64, block_k, stages=3, band=8)
+        return Tiling(64, min(line, shape.scale_step or line), stages=3, band=8)
     if block_m < 128:
-        return Tiling(64, block_k, stages=4, tma=True)
-    if shape.regular and shape.scale_step in (0, 128):
-        return Tiling(128, block_k, stages=4, band=8, tma=True, pipelined=True)
-    return Tiling(64 if shape.gated else 128, block_k, stages=4, warps=8, band=8, tma=True)
+        return _streaming_tiling(shape, load, target)
+    if not shape.regular or shape.scale_step not in (0, 128):
+        block_k = min(line, shape.scale_step or line)
+        return Tiling(128 // shape.halves, block_k, stages=4, warps=8, band=8, tma=True)
+    # A band pays where one expert's weights would not stay in L2 from one tile to the next.
+    matrix_bytes = shape.halves * shape.columns * shape.inner * shape.item_bytes
+    band = 8 if matrix_bytes > 8 << 20 else 1
+    # While memory is the limit, narrow panels spread the work more evenly over the SMs.
+    if load.rows <= 96 and not shape.requantized and shape.inner >= 4 * line:
+        return Tiling(64, line, stages=6, band=band, tma=True, pipelined=True)
+    return Tiling(128, line, stages=4, band=band, tma=True, pipelined=True)
+
+
+def _streaming_tiling(shape: GemmShape, load: Load, target: Target) -> Tiling:
+    """For few rows, where all that counts is to keep loads in flight."""
+    line = 128 // shape.item_bytes
+    if shape.inner < 16 * line or shape.scale_step not in (0, 128):
+        # Small blocks, so that several are resident and hide one another's start and end.
+        wide = shape.requantized or shape.inner <= 4 * line
+        return Tiling(128 if wide else 64, min(line, shape.scale_step or line), stages=3, tma=True)
+    # Memory is 3% faster if two adjacent lines of a row are requested together.
+    if shape.requantized:
+        return Tiling(128, 2 * line, stages=3, warps=8, tma=True)
+    crowded = load.busy * cdiv(shape.columns, 64) > target.sms / 2
+    return Tiling(64, 2 * line, stages=3 if crowded else 5, tma=True)

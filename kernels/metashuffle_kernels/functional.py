@@ -20,6 +20,7 @@ def moe(
     *,
     activation: Activation = SWIGLU,
     expert_map: torch.Tensor | None = None,
+    correction_bias: torch.Tensor | None = None,
     shared_expert: ExpertWeights | None = None,
     provider: str | None = None,
 ) -> torch.Tensor:
@@ -30,6 +31,7 @@ def moe(
     """
     check_tensor("router_logits", router_logits, ("T", "E"), FLOAT_DTYPES)
     options = _options(x, weights, expert_map, shared_expert, provider)
+    options["correction_bias"] = correction_bias
     if torch.compiler.is_compiling():
         router = (router_logits, None, None)
         return torch_op.call(x, router, weights, routing, activation, **options)

@@ -5,12 +5,18 @@ from dataclasses import replace
 import torch
 
 from metashuffle_kernels import providers, torch_op
-from metashuffle_kernels.checks import check_choice, check_int, check_tensor, check_type
+from metashuffle_kernels.checks import (
+    check_choice,
+    check_dense_rows,
+    check_int,
+    check_tensor,
+    check_type,
+)
 from metashuffle_kernels.limits import FLOAT_DTYPES, FP8, INDEX_DTYPES, MAX_TOKENS
-from metashuffle_kernels.options import SWIGLU, Activation, Routing
-from metashuffle_kernels.problem import Batch, Problem, scale_group
+from metashuffle_kernels.options import SWIGLU, Activation, Routing, check_routing
+from metashuffle_kernels.problem import Batch, describe, scale_group
 from metashuffle_kernels.shared_expert import SharedExpert
-from metashuffle_kernels.weights import ExpertWeights, scale_block
+from metashuffle_kernels.weights import ExpertWeights
 
 
 class MoELayer:
@@ -18,15 +24,19 @@ class MoELayer:
 
     Args:
         weights: the experts on this rank.
-        routing: the routing rule. `experts` takes only `top_k` and `weight_on_input` from it.
+        routing: the routing rule. `experts` takes only `top_k`, `weight_on_input` and
+            `scaling_factor` from it.
         dtype: of the input and output. Required with FP8 weights; otherwise that of the weights.
         router_dtype: the calls to warm up for. A float dtype means logits, and an integer dtype
             means ids with float32 weights; the default is logits of `dtype`. A call of another
             kind warms up when it first comes.
         activation: of the routed experts and the shared one.
         expert_map: [global E] int32, from global id to local id or -1.
+        correction_bias: [global E] float, added to the scores to pick experts but not to weigh
+            them. It is read in place.
         shared_expert: weights with E = 1. Every token passes through it, unweighted.
         precise: move FP8 sums out of the tensor cores' short accumulator every 128 terms.
+        batch_invariant: make a row's bits independent of its batch. Small batches get slower.
         max_tokens: the largest T. Kernels that only larger batches need are not compiled.
         provider: "triton", "triton-portable", "fbgemm" or "torch". By default
             METASHUFFLE_PROVIDER, or else the fastest that can serve the layer.
@@ -41,8 +51,10 @@ class MoELayer:
         router_dtype: torch.dtype | None = None,
         activation: Activation = SWIGLU,
         expert_map: torch.Tensor | None = None,
+        correction_bias: torch.Tensor | None = None,
         shared_expert: ExpertWeights | None = None,
         precise: bool = False,
+        batch_invariant: bool = False,
         max_tokens: int = MAX_TOKENS,
         provider: str | None = None,
     ) -> None:
@@ -50,31 +62,38 @@ class MoELayer:
         check_type("routing", routing, Routing)
         check_type("activation", activation, Activation)
         check_type("precise", precise, bool)
+        check_type("batch_invariant", batch_invariant, bool)
         check_int("max_tokens", max_tokens, 1, MAX_TOKENS)
         if dtype is None and weights.w2.dtype == FP8:
             raise ValueError("FP8 weights need dtype, the dtype of the layer's input and output")
-        problem = _describe(weights, routing, dtype or weights.w2.dtype, activation, precise)
+        options = (dtype or weights.w2.dtype, activation, precise, batch_invariant)
+        problem = describe(weights, routing, *options)
         if expert_map is not None:
             check_tensor("expert_map", expert_map, ("E",), (torch.int32,), problem.device)
             if not expert_map.is_contiguous():
                 raise ValueError("expert_map is used in place and must be contiguous")
             problem = replace(problem, global_experts=len(expert_map))
+        if correction_bias is not None:
+            size = (problem.global_experts,)
+            check_tensor("correction_bias", correction_bias, size, FLOAT_DTYPES, problem.device)
+            check_dense_rows("correction_bias", correction_bias)
         router_dtype = router_dtype or problem.dtype
         check_choice("router_dtype", router_dtype, FLOAT_DTYPES + INDEX_DTYPES)
 
-        self._problem, self._weights, self._expert_map = problem, weights, expert_map
+        self._problem, self._weights = problem, weights
+        self._expert_map, self._correction_bias = expert_map, correction_bias
         self._max_tokens, self._requested_provider = max_tokens, provider
         if router_dtype in FLOAT_DTYPES:
-            self._check_top_k()
+            self._check_routing()
         self._provider = providers.prepare(
-            problem, weights, expert_map, router_dtype, max_tokens, provider
+            problem, weights, router_dtype, max_tokens, provider, expert_map, correction_bias
         )
         self._shared_weights, self._shared = shared_expert, None
         if shared_expert is not None:
             check_type("shared_expert", shared_expert, ExpertWeights)
             shape = (1, problem.hidden, "F")
             check_tensor("shared_expert.w2", shared_expert.w2, shape, None, problem.device)
-            dense = _describe(shared_expert, Routing(1), problem.dtype, activation, precise)
+            dense = describe(shared_expert, Routing(1), *options)
             self._shared = SharedExpert(dense, shared_expert, max_tokens, provider)
 
     @property
@@ -110,7 +129,7 @@ class MoELayer:
         batch = self._batch(x, x_scale, padding_mask, out, workspace)
         shape = (x.shape[0], self._problem.global_experts)
         check_tensor("router_logits", router_logits, shape, FLOAT_DTYPES, x.device)
-        self._check_top_k()
+        self._check_routing()
         return self._run(batch._replace(logits=router_logits))
 
     def experts(
@@ -150,8 +169,10 @@ class MoELayer:
                 x_scale=batch.x_scale,
                 padding_mask=batch.padding_mask,
                 expert_map=self._expert_map,
+                correction_bias=self._correction_bias,
                 shared_expert=self._shared_weights,
                 precise=problem.precise,
+                batch_invariant=problem.batch_invariant,
                 max_tokens=self._max_tokens,
                 provider=self._requested_provider,
             )
@@ -166,8 +187,9 @@ class MoELayer:
                 self._provider.run(self._weights, batch)
         return batch.out
 
-    def _check_top_k(self) -> None:
-        check_int("top_k", self._problem.routing.top_k, 1, self._problem.global_experts)
+    def _check_routing(self) -> None:
+        biased = self._correction_bias is not None
+        check_routing(self._problem.routing, self._problem.global_experts, biased)
 
     def _batch(
         self,
@@ -199,7 +221,8 @@ class MoELayer:
             _check_buffer("out", out)
         if workspace is not None and not torch.compiler.is_compiling():
             workspace = self._workspace(workspace, tokens)
-        return Batch(x, out, None, None, None, x_scale, padding_mask, self._expert_map, workspace)
+        tables = (self._expert_map, self._correction_bias)
+        return Batch(x, out, None, None, None, x_scale, padding_mask, *tables, workspace)
 
     def _workspace(self, workspace: torch.Tensor, tokens: int) -> torch.Tensor:
         check_tensor("workspace", workspace, None, None, self._problem.device)
@@ -210,31 +233,6 @@ class MoELayer:
                 "size it with workspace_bytes()"
             )
         return workspace.view(-1).view(torch.uint8)[:needed]
-
-
-def _describe(
-    weights: ExpertWeights,
-    routing: Routing,
-    dtype: torch.dtype,
-    activation: Activation,
-    precise: bool,
-) -> Problem:
-    experts, hidden, width = weights.w2.shape
-    return Problem(
-        experts=experts,
-        global_experts=experts,
-        hidden=hidden,
-        width=width,
-        dtype=dtype,
-        weight_dtype=weights.w2.dtype,
-        device=weights.w2.device,
-        routing=routing,
-        activation=activation,
-        scale_block=scale_block(weights),
-        static_input=weights.input_scale is not None,
-        static_intermediate=weights.intermediate_scale is not None,
-        precise=precise,
-    )
 
 
 def _check_overlaps(batch: Batch) -> None:

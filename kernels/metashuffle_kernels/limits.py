@@ -4,6 +4,7 @@ import torch
 
 MAX_EXPERTS = 1024
 MAX_TOP_K = 16
+MAX_GROUPS = 32
 MAX_TOKENS = 131072
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)

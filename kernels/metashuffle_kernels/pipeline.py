@@ -10,7 +10,7 @@ from metashuffle_kernels.choices import bucket, choose_shuffling
 from metashuffle_kernels.limits import FP8
 from metashuffle_kernels.problem import Batch, Problem, scale_group
 from metashuffle_kernels.stages import combine, dispatch, quantize, shuffle
-from metashuffle_kernels.stages.activation import as_gate
+from metashuffle_kernels.stages.activation import as_nonlinearity
 from metashuffle_kernels.stages.fusion import Gemm, fuse
 from metashuffle_kernels.stages.gemv import Gemv
 from metashuffle_kernels.stages.launch import Launch, cdiv, constants
@@ -56,8 +56,8 @@ def _direct(
     w13, w2 = _matrices(problem, weights)
     x, quantizing = _input(problem, weights, batch, buffers, chained)
     h, out = _intermediate(problem, weights, buffers, 0), as_rows(dense(batch.out))
-    top_k, gate = problem.routing.top_k, as_gate(problem.activation)
-    up = Gemv(x, w13, h, routes, gate, *constants(top_k, on_input))
+    top_k, activation = problem.routing.top_k, as_nonlinearity(problem.activation)
+    up = Gemv(x, w13, h, routes, activation, *constants(top_k, on_input))
     down = Gemv(h, w2, out, routes, None, *constants(top_k, not on_input))
     return [
         shuffle.select(router, len(batch.x), padding, routes, None, choice.select, chained),
@@ -86,13 +86,14 @@ def _grouped(
     y = buffers.get("results", out)
     up = fuse(gather=top_k, weighted=on_input, precise=precise)
     down = fuse(scatter=True, weighted=not on_input, precise=precise)
+    activation = as_nonlinearity(problem.activation)
 
     launches = [
         *shuffle.shuffle(
             router, len(out), padding, routes, buffers["counts"], plan, choice.shuffle, chained
         ),
         *quantizing,
-        dispatch.gemm(Gemm(x, w13, h, plan, up, as_gate(problem.activation)), choice.up, target),
+        dispatch.gemm(Gemm(x, w13, h, plan, up, activation), choice.up, target),
         dispatch.gemm(Gemm(h, w2, as_rows(y), plan, down, None), choice.down, target),
     ]
     if top_k > 1:
@@ -120,6 +121,7 @@ def _routing(
         problem.routing,
         problem.global_experts,
         range(problem.experts),
+        bias=batch.correction_bias,
         expert_map=batch.expert_map,
         **{name: dense(tensor) for name, tensor in given.items() if tensor is not None},
     )
@@ -128,8 +130,9 @@ def _routing(
 
 
 def _matrices(problem: Problem, weights: ExpertWeights) -> tuple[Weights, Weights]:
-    w13 = as_weights(weights.w13, weights.w13_scale, problem.scale_block, halves=2)
-    return w13, as_weights(weights.w2, weights.w2_scale, problem.scale_block)
+    block, halves = problem.scale_block, 1 + weights.gated
+    w13 = as_weights(weights.w13, weights.w13_scale, block, weights.w13_bias, halves)
+    return w13, as_weights(weights.w2, weights.w2_scale, block, weights.w2_bias)
 
 
 def _input(

@@ -8,6 +8,7 @@ import torch
 from metashuffle_kernels.checks import check_choice, check_int
 from metashuffle_kernels.limits import FLOAT_DTYPES, FP8, MAX_EXPERTS
 from metashuffle_kernels.options import Activation, Routing
+from metashuffle_kernels.weights import ExpertWeights, scale_block
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Problem:
     static_input: bool = False
     static_intermediate: bool = False
     precise: bool = False
+    biased: bool = False  # the experts' projections have biases
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         check_int("the number of experts", self.global_experts, 1, MAX_EXPERTS)
@@ -36,6 +39,40 @@ class Problem:
     @property
     def fp8(self) -> bool:
         return self.weight_dtype == FP8
+
+
+def describe(
+    weights: ExpertWeights,
+    routing: Routing,
+    dtype: torch.dtype,
+    activation: Activation,
+    precise: bool = False,
+    batch_invariant: bool = False,
+) -> Problem:
+    """The problem of a layer that holds all of the router's experts."""
+    if weights.gated != activation.gated:
+        raise ValueError(
+            f"activation {activation.name!r} needs weights with gated={activation.gated}, "
+            f"got gated={weights.gated}"
+        )
+    experts, hidden, width = weights.w2.shape
+    return Problem(
+        experts=experts,
+        global_experts=experts,
+        hidden=hidden,
+        width=width,
+        dtype=dtype,
+        weight_dtype=weights.w2.dtype,
+        device=weights.w2.device,
+        routing=routing,
+        activation=activation,
+        scale_block=scale_block(weights),
+        static_input=weights.input_scale is not None,
+        static_intermediate=weights.intermediate_scale is not None,
+        precise=precise,
+        biased=weights.w13_bias is not None or weights.w2_bias is not None,
+        batch_invariant=batch_invariant,
+    )
 
 
 class Batch(NamedTuple):
@@ -49,12 +86,13 @@ class Batch(NamedTuple):
     x_scale: torch.Tensor | None = None  # [T, groups] float32, if x is FP8
     padding_mask: torch.Tensor | None = None  # [T] bool
     expert_map: torch.Tensor | None = None  # [global E] int32
+    correction_bias: torch.Tensor | None = None  # [global E]
     workspace: torch.Tensor | None = None  # uint8
 
     def rows(self, index: slice | torch.Tensor) -> "Batch":
         """The batch of some of the tokens. A slice gives views."""
-        by_token = (t if t is None else t[index] for t in self[:-2])
-        return Batch._make((*by_token, self.expert_map, self.workspace))
+        by_token = (t if t is None else t[index] for t in self[:-3])
+        return Batch._make((*by_token, self.expert_map, self.correction_bias, self.workspace))
 
 
 def scale_group(hidden: int, x_scale: torch.Tensor) -> int:

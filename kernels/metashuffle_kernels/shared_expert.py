@@ -20,9 +20,7 @@ class SharedExpert:
     ) -> None:
         self.fp8 = problem.fp8
         self._weights = weights
-        self._provider = providers.prepare(
-            problem, weights, None, torch.float32, max_tokens, provider
-        )
+        self._provider = providers.prepare(problem, weights, torch.float32, max_tokens, provider)
 
     @contextmanager
     def added_to(self, routed: Batch) -> Iterator[None]:

@@ -4,7 +4,13 @@ from dataclasses import KW_ONLY, dataclass
 
 import torch
 
-from metashuffle_kernels.checks import check_choice, check_dense_rows, check_int, check_tensor
+from metashuffle_kernels.checks import (
+    check_choice,
+    check_dense_rows,
+    check_int,
+    check_tensor,
+    check_type,
+)
 from metashuffle_kernels.limits import FLOAT_DTYPES, FP8, MAX_EXPERTS, SCALE_BLOCK_SIZES
 
 _DEFAULT_BLOCK = (128, 128)
@@ -23,6 +29,8 @@ class ExpertWeights:
         block_shape: (r, c), the rows and columns of a scale block, if not 128 × 128.
         input_scale, intermediate_scale: one float32 each, to quantise the experts' input and
             their activation with a static scale. By default scales are found per token.
+        gated: False if there is no gate. Read F for 2F throughout.
+        w13_bias, w2_bias: [E, 2F] and [E, D], float, added to the two projections.
     """
 
     w13: torch.Tensor
@@ -33,18 +41,27 @@ class ExpertWeights:
     block_shape: tuple[int, int] | None = None
     input_scale: torch.Tensor | None = None
     intermediate_scale: torch.Tensor | None = None
+    gated: bool = True
+    w13_bias: torch.Tensor | None = None
+    w2_bias: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
         check_tensor("w2", self.w2, ("E", "D", "F"), (*FLOAT_DTYPES, FP8))
         experts, hidden, width = self.w2.shape
-        shape = (experts, 2 * width, hidden)
-        check_tensor("w13 ([E, 2F, D] for this w2)", self.w13, shape, (self.w2.dtype,))
+        check_type("gated", self.gated, bool)
+        rows, letters = (2 * width, "2F") if self.gated else (width, "F")
+        name = f"w13 ([E, {letters}, D] for this w2)"
+        check_tensor(name, self.w13, (experts, rows, hidden), (self.w2.dtype,))
         check_tensor("w13", self.w13, None, None, self.w2.device)
         check_int("the number of experts in w13 and w2", int(experts), 1, MAX_EXPERTS)
         if hidden == 0 or width == 0:
             raise ValueError(f"w2 must not be empty, got shape {list(self.w2.shape)}")
         check_dense_rows("w13", self.w13)
         check_dense_rows("w2", self.w2)
+        for name, size in (("w13_bias", rows), ("w2_bias", hidden)):
+            if (bias := getattr(self, name)) is not None:
+                check_tensor(name, bias, (experts, size), FLOAT_DTYPES, self.w2.device)
+                check_dense_rows(name, bias)
         if self.w2.dtype == FP8:
             self._check_scales()
             return
@@ -79,12 +96,13 @@ def scale_block(weights: ExpertWeights) -> tuple[int, int]:
         return 0, 0
     experts, hidden, width = weights.w2.shape
     rows, columns = weights.block_shape or _DEFAULT_BLOCK
+    halves = 1 + weights.gated
     schemes: dict[tuple[int, int], list[list[int]]] = {}
     if weights.block_shape is None:
         schemes[0, 0] = [[experts], [experts]]
-        schemes[1, 0] = [[experts, 2 * width, 1], [experts, hidden, 1]]
+        schemes[1, 0] = [[experts, halves * width, 1], [experts, hidden, 1]]
     schemes[rows, columns] = [
-        [experts, 2 * -(-width // rows), -(-hidden // columns)],
+        [experts, halves * -(-width // rows), -(-hidden // columns)],
         [experts, -(-hidden // rows), -(-width // columns)],
     ]
     given = [list(weights.w13_scale.shape), list(weights.w2_scale.shape)]

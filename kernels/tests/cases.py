@@ -1,9 +1,11 @@
 """Random layers, a float32 reference, and the tolerances. Shared by the kernel tests."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
+from torch.nn.functional import gelu, silu
 
 import metashuffle_kernels as ms
 
@@ -31,12 +33,15 @@ def randn(*shape, dtype=torch.float32):
     return torch.randn(*shape, device=DEVICE).to(dtype)
 
 
-def random_weights(experts, hidden, width, precision):
+def random_weights(experts, hidden, width, precision, gated=True, biased=False):
     """`precision` may also be "fp8-static", or name other blocks, as "fp8-block64x128" does."""
-    shapes = [(2, width, hidden), (1, hidden, width)]
+    shapes, options = [(1 + gated, width, hidden), (1, hidden, width)], {"gated": gated}
+    if biased:
+        for name, (h, n, _) in zip(("w13_bias", "w2_bias"), shapes, strict=True):
+            options[name] = randn(experts, h * n, dtype=dtype_of(precision)) / 2
     if not precision.startswith("fp8"):
         w13, w2 = (randn(experts, h * n, k) * k**-0.5 for h, n, k in shapes)
-        return ms.ExpertWeights(w13.to(dtype_of(precision)), w2.to(dtype_of(precision)))
+        return ms.ExpertWeights(w13.to(dtype_of(precision)), w2.to(dtype_of(precision)), **options)
     sizes = [int(size) for size in re.findall(r"\d\d+", precision)] or [128]
     rows, columns = sizes[0], sizes[-1]
     values, scales = [], []
@@ -48,7 +53,8 @@ def random_weights(experts, hidden, width, precision):
             shape = (halves * -(-n // rows), -(-k // columns))
         values.append((randn(experts, halves * n, k) * 64).clamp(-448, 448).to(FP8))
         scales.append((torch.rand(experts, *shape, device=DEVICE) + 0.5) * k**-0.5 / 64)
-    options = {} if sizes == [128] else {"block_shape": (rows, columns)}
+    if sizes != [128]:
+        options["block_shape"] = (rows, columns)
     if precision == "fp8-static":
         options["input_scale"] = torch.tensor(6 / 448, device=DEVICE)
         options["intermediate_scale"] = torch.tensor([40 / 448], device=DEVICE)
@@ -72,12 +78,13 @@ def quantize(w13, w2, precision):
 
 
 def dense_expert(weights, expert):
-    """The gate, up and down matrices in float32."""
-    matrices = [*weights.w13[expert].float().chunk(2), weights.w2[expert].float()]
+    """The gate (if any), up and down matrices in float32."""
+    halves = 1 + weights.gated
+    matrices = [*weights.w13[expert].float().chunk(halves), weights.w2[expert].float()]
     if weights.w13_scale is None:
         return matrices
     s13, s2 = weights.w13_scale[expert], weights.w2_scale[expert]
-    scales = [s13, s13, s2] if s13.dim() == 0 else [*s13.chunk(2), s2]
+    scales = [*([s13] * halves if s13.dim() == 0 else s13.chunk(halves)), s2]
     for i, (w, s) in enumerate(zip(matrices, scales, strict=True)):
         if s.dim() and s.shape != (len(w), 1):
             rows, columns = weights.block_shape or (128, 128)
@@ -86,32 +93,48 @@ def dense_expert(weights, expert):
     return matrices
 
 
-def reference_routes(logits, routing):
+def reference_routes(logits, routing, bias=None):
+    def best(values, count):
+        return values.sort(dim=-1, descending=True, stable=True).indices[..., :count]
+
     logits = logits.float()
-    ids = logits.sort(dim=1, descending=True, stable=True).indices[:, : routing.top_k]
     scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
+    merits = (logits if bias is None else scores + bias).view(len(logits), routing.groups, -1)
+    if routing.groups > 1:
+        group_merits = merits.topk(1 if bias is None else 2).values.sum(2)
+        dropped = torch.full_like(group_merits, -torch.inf)
+        merits = merits + dropped.scatter(1, best(group_merits, routing.top_groups), 0)[:, :, None]
+    ids = best(merits.flatten(1), routing.top_k)
     scores = scores.gather(1, ids)
-    return ids, scores / scores.sum(1, keepdim=True) if routing.renormalize else scores
+    scores = scores / scores.sum(1, keepdim=True) if routing.renormalize else scores
+    return ids, scores * routing.scaling_factor
 
 
-def reference_experts(x, ids, scores, weights, weight_on_input=False, limit=None):
+GATES = {"silu": silu, "gelu": gelu, "gelu_tanh": partial(gelu, approximate="tanh")}
+SWIGLU = ms.Activation()
+
+
+def reference_experts(x, ids, scores, weights, weight_on_input=False, activation=SWIGLU):
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in ids[ids >= 0].unique().tolist():
         rows, slots = (ids == expert).nonzero(as_tuple=True)
         score = scores[rows, slots, None].float()
-        w_gate, w_up, w_down = dense_expert(weights, expert)
-        inputs = x[rows].float() * (score if weight_on_input else 1)
-        gate, up = inputs @ w_gate.T, inputs @ w_up.T
-        if limit is not None:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        y = (torch.nn.functional.silu(gate) * up) @ w_down.T
+        *w13, w2 = dense_expert(weights, expert)
+        b13, b2 = (0 if b is None else b[expert] for b in (weights.w13_bias, weights.w2_bias))
+        h = (x[rows].float() * (score if weight_on_input else 1)) @ torch.cat(w13).T + b13
+        if activation.name == "relu2":
+            h = h.relu() ** 2
+        else:
+            (gate, up), limit = h.chunk(2, 1), activation.limit or torch.inf
+            h = GATES[activation.name](gate.clamp(max=limit)) * up.clamp(-limit, limit)
+        y = h @ w2.T + b2
         out.index_add_(0, rows, y if weight_on_input else y * score)
     return out
 
 
-def reference_moe(x, logits, weights, routing, limit=None):
-    routes = reference_routes(logits, routing)
-    return reference_experts(x, *routes, weights, routing.weight_on_input, limit)
+def reference_moe(x, logits, weights, routing, activation=SWIGLU, bias=None):
+    routes = reference_routes(logits, routing, bias)
+    return reference_experts(x, *routes, weights, routing.weight_on_input, activation)
 
 
 def row_errors(got, want):

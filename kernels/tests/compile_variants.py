@@ -12,16 +12,20 @@ from offline_compile import compile_for
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import choices, pipeline
-from metashuffle_kernels.layer import _describe
+from metashuffle_kernels.problem import describe
 from metashuffle_kernels.providers.base import example_batch
 from metashuffle_kernels.target import Target
+
+DEEPSEEK = ms.Routing(8, "sigmoid", True, groups=8, top_groups=4, scaling_factor=2.5)
+RELU2 = ms.Activation("relu2")
 
 # Precision, routing, the router's dtype, experts, width, and options.
 LAYERS = [
     ("bf16", LLAMA4, torch.bfloat16, 16, 256, {}),
-    ("fp16", ms.Routing(3), torch.float32, 60, 72, {"limit": 7.0}),
+    ("fp16", ms.Routing(3), torch.float32, 60, 72, {"activation": ms.Activation("gelu", 7.0)}),
     ("fp8-channel", LLAMA4, torch.int64, 16, 256, {}),
     ("fp8-block", ms.Routing(8, renormalize=True), torch.bfloat16, 128, 256, {}),
+    ("fp8-block", DEEPSEEK, torch.float32, 160, 384, {"activation": RELU2, "biased": True}),
     ("fp8-block64", ms.Routing(2), torch.int32, 8, 192, {}),
     ("fp8-static", ms.Routing(2), torch.int32, 8, 256, {"precise": True}),
 ]
@@ -29,13 +33,12 @@ TOKENS = (1, 16, 32768)
 
 
 def launches(architecture, precision, routing, router_dtype, experts, width, options):
-    weights, target = (
-        random_weights(experts, 512, width, precision),
-        Target(architecture == 90, 132),
-    )
-    activation, precise = ms.Activation(limit=options.get("limit")), "precise" in options
-    problem = _describe(weights, routing, dtype_of(precision), activation, precise)
-    batch = example_batch(problem, None, router_dtype)
+    activation, biased = options.get("activation", ms.Activation()), "biased" in options
+    weights = random_weights(experts, 2048, width, precision, activation.gated, biased)
+    problem = describe(weights, routing, dtype_of(precision), activation, "precise" in options)
+    batch, target = example_batch(problem, router_dtype), Target(architecture == 90, 132)
+    if biased:
+        batch = batch._replace(correction_bias=torch.zeros(experts))
     for tokens in TOKENS:
         choice = choices.choose(problem, target, tokens)
         yield from pipeline.forward(problem, target, choice, weights, batch)

@@ -37,6 +37,16 @@ def gemm(x=X, w=W.w13.flatten(0, 1), sizes=SIZES, **options):  # noqa: B008
 BAD_VALUES = {
     "top_k must be from 1 to 16, got 17": lambda: ms.Routing(17),
     "top_k must be from 1 to 4, got 5": lambda: moe(routing=ms.Routing(5)),
+    "top_groups must be from 1 to 2, got 3": lambda: ms.Routing(1, groups=2, top_groups=3),
+    "groups must divide the 4 experts": lambda: moe(routing=ms.Routing(1, groups=3)),
+    "top_k must be from 1 to 2, got 3": lambda: moe(routing=ms.Routing(3, groups=2)),
+    "groups must be at most 2": lambda: moe(
+        routing=ms.Routing(1, groups=4), correction_bias=randn(4)
+    ),
+    "scaling_factor must be positive, got nan": lambda: ms.Routing(1, scaling_factor=torch.nan),
+    r"correction_bias must have shape \[4\]": lambda: moe(correction_bias=randn(5)),
+    r"w2_bias must have shape \[4, 64\]": lambda: ms.ExpertWeights(W.w13, W.w2, w2_bias=randn(64)),
+    "'relu2' has no gate": lambda: ms.Activation("relu2", limit=7),
     "scoring.*'tanh'": lambda: ms.Routing(1, "tanh"),
     "limit must be positive.*-1": lambda: ms.Activation(limit=-1),
     r"w13.*\[4, 64, 64\], got \[4, 32, 64\]": lambda: ms.ExpertWeights(W.w13[:, :32], W.w2),
@@ -102,7 +112,7 @@ def test_support_is_answered_without_weights():
     layer |= {"dtype": torch.bfloat16, "weight_dtype": torch.bfloat16}
     assert support.refusal(**layer) is None
     assert "2048" in support.refusal(**layer | {"experts": 2048})
-    assert "'gelu'" in support.refusal(**layer | {"activation": "gelu"})
+    assert "'mish'" in support.refusal(**layer | {"activation": "mish"})
     assert "uint8" in support.refusal(**layer | {"weight_dtype": torch.uint8})
 
 

@@ -1,5 +1,7 @@
 """Faults that users of other MoE kernels have hit, each ruled out in every precision."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import triton
@@ -245,14 +247,26 @@ def test_a_swiglu_limit_is_honoured(precision, copies):
     assert_rows_are(out, [SILU_1, 0.2384] * copies)
 
 
+@every_precision
+@every_kernel
+def test_biases_and_a_scaling_factor_are_honoured(precision, copies):
+    x, ids, scores = routes([[1, -1]], 0.5, precision, copies)
+    ones = torch.ones(4, 256, device=DEVICE)
+    weights = replace(identity(precision), w13_bias=ones, w2_bias=ones[:, :128] * 3)
+    routing = ms.Routing(2, scaling_factor=2.5)
+    layer = make_layer(weights, routing, precision, copies, router_dtype=ids.dtype)
+    # 2.5 · 0.5 · (2 · silu(2) · 2 + 3)
+    assert_rows_are(layer.experts(x, ids, scores, **poisoned(layer, x)), [12.558] * copies)
+
+
 def test_options_that_we_lack_are_refused():
     weights = identity("bf16")
     with pytest.raises(ValueError, match="'swish9'"):
         ms.Activation("swish9")
-    with pytest.raises(TypeError, match="w13_bias"):
-        ms.ExpertWeights(weights.w13, weights.w2, w13_bias=weights.w13[:, :, 0])
-    with pytest.raises(TypeError, match="scaling_factor"):
-        ms.Routing(2, scaling_factor=2.5)
+    with pytest.raises(TypeError, match="w13_zeros"):
+        ms.ExpertWeights(weights.w13, weights.w2, w13_zeros=weights.w13[:, :, 0])
+    with pytest.raises(ValueError, match="'relu2' needs weights with gated=False"):
+        make_layer(weights, ms.Routing(1), "bf16", 1, activation=ms.Activation("relu2"))
 
 
 @pytest.mark.parametrize("rows", [1, *on_gpu(256)])
@@ -306,6 +320,24 @@ def test_the_same_bits_on_every_run(precision, tokens, runs):
     first = layer(x, logits)
     for _ in range(runs - 1):
         assert torch.equal(layer(x, logits, **poisoned(layer, x)), first)
+
+
+@every_precision
+@pytest.mark.parametrize("provider", ["triton", "torch"])
+def test_a_row_has_the_same_bits_in_any_batch_on_request(precision, provider):
+    size, batches = (64, [40]) if DEVICE == "cpu" else (1024, [2, 9, 256, 4096])
+    if provider == "torch":
+        batches = batches[:1]
+    weights, shared = (random_weights(e, size, size, precision) for e in (8, 1))
+    options = {"shared_expert": shared, "batch_invariant": True}
+    layer = make_layer(weights, ms.Routing(3), precision, 4096, provider, **options)
+    row, logits = (randn(1, n, dtype=dtype_of(precision)) for n in (size, 8))
+    alone = layer(row, logits)
+    for tokens in batches:
+        x, others = (randn(tokens, n, dtype=dtype_of(precision)) for n in (size, 8))
+        x *= 1000
+        x[[0, -1]], others[[0, -1]] = row, logits
+        assert torch.equal(layer(x, others)[[0, -1]], alone.expand(2, size))
 
 
 @pytest.mark.gpu

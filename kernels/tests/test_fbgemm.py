@@ -122,7 +122,7 @@ def test_a_graph_replays_with_new_routing(precision):
 @pytest.mark.usefixtures("fbgemm")
 def test_it_takes_over_if_the_tuned_kernels_fail_to_compile(monkeypatch, caplog):
     choose = choices.choose_tiling
-    monkeypatch.setattr(choices, "choose_tiling", lambda *a: choose(*a)._replace(block_k=48))
+    monkeypatch.setattr(choices, "choose_tiling", lambda *a: choose(*a)._replace(block_n=48))
     weights, (x, logits) = random_weights(E, D, F, "bf16"), inputs(TOKENS)
     layer = make_layer(weights, LLAMA4, "bf16", TOKENS, provider=None)
     assert layer.provider == "fbgemm"

@@ -70,6 +70,67 @@ def test_routing_rules(routing, tokens, provider):
     assert_rows_close(got, reference_moe(x.half(), logits, weights, routing), "fp16")
 
 
+@pytest.mark.parametrize("provider", ["triton", "torch"])
+@pytest.mark.parametrize(
+    ("experts", "routing", "biased"),
+    [
+        (256, ms.Routing(8, "sigmoid", True, groups=8, top_groups=4, scaling_factor=2.5), True),
+        (384, ms.Routing(8, "sigmoid", True, scaling_factor=2.827), True),
+        (160, ms.Routing(6, groups=8, top_groups=3, scaling_factor=16), False),
+        (15, ms.Routing(4, renormalize=True, groups=3, top_groups=2), True),
+    ],
+    ids=["deepseek-v3", "kimi-k2", "deepseek-v2", "uneven"],
+)
+def test_groups_correction_bias_and_scaling_factor(experts, routing, biased, provider):
+    sizes = [1, 9] if DEVICE == "cpu" else [1, 9, 700]
+    weights = random_weights(experts, 32, 32, "fp16")
+    bias = randn(experts) * 0.2 if biased else None
+    layer = make_layer(weights, routing, "fp16", max(sizes), provider, correction_bias=bias)
+    for tokens in sizes:
+        x, logits = inputs(tokens, "fp16", experts, 32)
+        want = reference_moe(x, logits, weights, routing, bias=bias)
+        assert_rows_close(layer(x, logits, **poisoned(layer, x)), want, "fp16")
+        if biased:
+            bias.normal_(std=0.2)  # it is read in place
+
+
+@pytest.mark.parametrize("provider", ["triton", "torch"])
+def test_nan_logits_rank_last_under_a_correction_bias(provider):
+    routing = ms.Routing(2, "sigmoid", groups=4, top_groups=2)
+    weights, (x, logits) = random_weights(12, 32, 32, "fp32"), inputs(3, "fp32", 12, 32)
+    bias = randn(12) * 0.2
+    logits[0, [0, 5]], logits[2] = torch.nan, torch.nan
+    got = run_moe(x, logits, weights, routing, "fp32", correction_bias=bias, provider=provider)
+    for row in (0, 1):
+        bias_without = bias.masked_fill(logits[row].isnan(), -torch.inf)
+        rows = (x[row, None], logits[row, None].nan_to_num())
+        want = reference_moe(*rows, weights, routing, bias=bias_without)
+        assert_rows_close(got[row, None], want, "fp32")
+    assert (got[2] == 0).all()
+
+
+@pytest.mark.parametrize("provider", ["triton", "torch"])
+@pytest.mark.parametrize(
+    ("activation", "precision", "biased", "routing"),
+    [
+        (ms.Activation("gelu"), "fp16", False, TOP2),
+        (ms.Activation("gelu_tanh", limit=1.5), "fp16", True, TOP2),
+        (ms.Activation("silu"), "fp8-channel", True, LLAMA4),
+        (ms.Activation("relu2"), "fp16", True, LLAMA4),
+        (ms.Activation("relu2"), "fp8-block", False, TOP2),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_activations_and_biases(activation, precision, biased, routing, provider):
+    sizes, width = ([1, 13], 144) if DEVICE == "cpu" else ([1, 13, 200, 1500], 336)
+    weights = random_weights(E, 128, width, precision, activation.gated, biased)
+    layer = make_layer(weights, routing, precision, max(sizes), provider, activation=activation)
+    for tokens in sizes:
+        x, logits = inputs(tokens, precision, hidden=128)
+        want = reference_moe(x, logits, weights, routing, activation)
+        assert_rows_close(layer(x, logits, **poisoned(layer, x)), want, precision)
+
+
 @pytest.mark.parametrize("tokens", [1, 13, *on_gpu(1500)])
 @pytest.mark.parametrize("precision", ["bf16", "fp8-channel"])
 def test_llama4(precision, tokens):

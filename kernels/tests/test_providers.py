@@ -33,8 +33,8 @@ def test_portable_kernels_take_over_if_the_tuned_ones_fail_to_build(monkeypatch,
         pytest.skip("needs a Hopper GPU")
     choose = choices.choose_tiling
 
-    def choose_too_many_stages(shape, block_m, target):
-        tiling = choose(shape, block_m, target)
+    def choose_too_many_stages(*arguments):
+        tiling = choose(*arguments)
         return tiling._replace(stages=12) if tiling.pipelined else tiling
 
     monkeypatch.setattr(choices, "choose_tiling", choose_too_many_stages)

@@ -6,16 +6,17 @@ from cases import DEVICE, make_layer, randn, random_weights
 
 import metashuffle_kernels as ms
 
-ROUTING = ms.Routing(2, renormalize=True)
+ROUTING = ms.Routing(2, renormalize=True, groups=2, top_groups=1, scaling_factor=2.5)
 LIMITED = ms.Activation(limit=1.5)
 
 
 @pytest.mark.parametrize("entry", ["moe", "experts", "layer", "ops"])
 @pytest.mark.parametrize("precision", ["fp16", "fp8-block64"])
 def test_one_graph_serves_every_batch_size(entry, precision):
-    weights, shared = random_weights(4, 64, 64, precision), random_weights(1, 64, 64, precision)
+    weights, shared = (random_weights(e, 64, 64, precision, biased=e > 1) for e in (4, 1))
     dtype = torch.float16 if precision == "fp16" else torch.bfloat16
     options = {"activation": LIMITED, "shared_expert": shared, "provider": "triton"}
+    options["correction_bias"] = randn(4)
     layer = make_layer(weights, ROUTING, precision, 64, **options) if entry == "layer" else None
     w = randn(4 * 16, 64, dtype=dtype)
 

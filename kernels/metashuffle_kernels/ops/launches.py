@@ -58,7 +58,8 @@ def grouped_gemm(
     target = target_of(x.device, x.dtype != torch.float32)
     regular = specialize and w.is_contiguous() and tma_can_read(w)
     shape = choices.GemmShape(columns, inner, x.itemsize, regular=regular)
-    block_m = choices.choose_block_m(rows / groups, target)
+    load = choices.Load(min(groups, rows), max(rows / groups, 1))
+    block_m = choices.choose_block_m(load, target)
 
     tiles = x.new_empty((max_tiles(rows, groups, block_m), TILE_FIELDS), dtype=torch.int32)
     order = None if indices is None else dense(indices.where(indices < len(out), -1))
@@ -71,7 +72,7 @@ def grouped_gemm(
         fuse(scatter=order is not None, accumulate=order is not None, precise=precise),
         None,
     )
-    tiling = choices.choose_tiling(shape, block_m, target)
+    tiling = choices.choose_tiling(shape, load, block_m, target)
     planning = plan_groups(dense(sizes), rows, plan, target.hopper)
     with on_device(x.device):
         launch.run([planning, dispatch.gemm(g, tiling, target)])

@@ -28,8 +28,8 @@ class ExpertParallelLayer:
 
     Args:
         weights: the experts on this rank. With `tp_group`, by default this rank's slice of the
-            width of its host's experts.
-        routing, dtype, activation, precise, provider: as for `MoELayer`.
+            width of its host's experts; a `w2_bias` is then added on each rank that has one.
+        routing, correction_bias, dtype, activation, precise, provider: as for `MoELayer`.
         group: the ranks that hold different tokens and different experts.
         max_tokens: the largest T of any rank.
         mode: "eager" sends only the rows that a rank needs, and syncs with the host once. "graph"
@@ -52,6 +52,7 @@ class ExpertParallelLayer:
         mode: str = "eager",
         tp_group: dist.ProcessGroup | None = None,
         expert_map: torch.Tensor | None = None,
+        correction_bias: torch.Tensor | None = None,
         shared_expert: ExpertWeights | None = None,
         dtype: torch.dtype | None = None,
         activation: Activation = SWIGLU,
@@ -70,7 +71,8 @@ class ExpertParallelLayer:
             with errors_shared(self._grid):
                 _check_options(mode, max_tokens, timeout)
                 self._capacity = self._grid.shares(max_tokens)[0]
-                options = (expert_map, shared_expert, dtype, activation, precise, provider)
+                tensors = (expert_map, correction_bias, shared_expert)
+                options = (*tensors, dtype, activation, precise, provider)
                 self._shard = shard = Shard(self._grid, weights, routing, self._capacity, *options)
                 if mode == "graph" and weights.w2.is_cuda and shard.steps is pytorch:
                     raise ValueError("provider 'torch' syncs with the host, so use mode 'eager'")
@@ -128,7 +130,7 @@ class ExpertParallelLayer:
         x, router = x[share], {name: tensor[share] for name, tensor in router.items()}
         padding = None if padding is None else padding[share]
 
-        ids, weights = shard.steps.route(shard.routing, shard.experts, router, padding)
+        ids, weights = shard.steps.route(shard.routing, shard.experts, router | shard.bias, padding)
         rows = shard.pack(x, ids, weights)
         trip: EagerTrip | GraphTrip
         if self._mode == "eager":

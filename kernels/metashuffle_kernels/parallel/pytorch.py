@@ -12,16 +12,16 @@ def route(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Global int32 ids with -1 for a dropped route, and float32 weights, each [T, K].
 
-    `router` has either "logits", or "ids" and "weights".
+    `router` has either "logits" and perhaps their correction "bias", or "ids" and "weights".
     """
     if "logits" in router:
-        ids, weights = select_experts(router["logits"], routing)
+        ids, weights = select_experts(router["logits"], routing, router.get("bias"))
     else:
         ids, weights = router["ids"], router["weights"]
     keep = (ids >= 0) & (ids < experts)
     if padding is not None:
         keep &= ~padding[:, None]
-    return ids.where(keep, -1).int(), weights.float()
+    return ids.where(keep, -1).int(), weights.float() * routing.scaling_factor
 
 
 def quantize(x: torch.Tensor, static: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,14 +1,15 @@
 """This rank's part of the layer: all that can be checked, built and run without the others."""
 
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 
 import torch
 
-from metashuffle_kernels.checks import check_int, check_tensor, check_type
+from metashuffle_kernels.checks import check_tensor, check_type
 from metashuffle_kernels.layer import MoELayer
-from metashuffle_kernels.limits import FP8, MAX_TOKENS
-from metashuffle_kernels.options import Activation, Routing
+from metashuffle_kernels.limits import FLOAT_DTYPES, FP8, MAX_TOKENS
+from metashuffle_kernels.options import Activation, Routing, check_routing
 from metashuffle_kernels.parallel import pytorch, wire
 from metashuffle_kernels.parallel.grid import Grid
 from metashuffle_kernels.weights import ExpertWeights, scale_block
@@ -19,6 +20,7 @@ class Shard:
 
     Attributes:
         held: the global ids of the experts on this rank.
+        bias: the correction bias, if any, as an entry for `steps.route`.
         settings: what must be the same on all ranks.
         steps: `launches` or its twin `pytorch`, according to the provider.
     """
@@ -30,6 +32,7 @@ class Shard:
         routing: Routing,
         capacity: int,
         expert_map: torch.Tensor | None,
+        correction_bias: torch.Tensor | None,
         shared_expert: ExpertWeights | None,
         dtype: torch.dtype | None,
         activation: Activation,
@@ -46,10 +49,19 @@ class Shard:
             MoELayer, dtype=dtype, activation=activation, precise=precise, provider=provider
         )
         most = min(capacity * grid.local.size * grid.hosts.size, MAX_TOKENS)
+        scaled_already = replace(routing, scaling_factor=1.0)
         self._routed = build(
-            weights, routing, router_dtype=torch.int32, expert_map=expert_map, max_tokens=most
+            weights,
+            scaled_already,
+            router_dtype=torch.int32,
+            expert_map=expert_map,
+            max_tokens=most,
         )
-        check_int("top_k", routing.top_k, 1, self.experts)
+        check_routing(routing, self.experts, correction_bias is not None)
+        if correction_bias is not None:
+            size, device = (self.experts,), weights.w2.device
+            check_tensor("correction_bias", correction_bias, size, FLOAT_DTYPES, device)
+        self.bias = {} if correction_bias is None else {"bias": correction_bias}
         self.steps, self.shared = _steps_for(self._routed.provider), None
         if shared_expert is not None:
             check_type("shared_expert", shared_expert, ExpertWeights)
@@ -60,6 +72,7 @@ class Shard:
         self._warm_up()
         self.settings: dict[str, object] = {
             "routing": routing,
+            "the use of correction_bias": correction_bias is not None,
             "dtype": self.dtype,
             "activation": activation,
             "precise": precise,

@@ -44,17 +44,19 @@ def candidates(problem: Problem, requested: str | None) -> list[type[Provider]]:
 def prepare(
     problem: Problem,
     weights: ExpertWeights,
-    expert_map: torch.Tensor | None,
     router_dtype: torch.dtype,
     max_tokens: int,
     requested: str | None,
+    expert_map: torch.Tensor | None = None,
+    correction_bias: torch.Tensor | None = None,
 ) -> Provider:
     """The best provider that builds, warmed up. Layers that differ only in values share it."""
     requested = requested if requested is not None else settings.forced_provider()
-    key = (problem, max_tokens, requested, _layout(weights, expert_map))
+    key = (problem, max_tokens, requested, _layout(weights, expert_map, correction_bias))
     if key not in _prepared:
         *preferred, last = candidates(problem, requested)
-        example = example_batch(problem, expert_map, router_dtype)
+        example = example_batch(problem, router_dtype)
+        example = example._replace(expert_map=expert_map, correction_bias=correction_bias)
         started = time.perf_counter()
         for kind in (*preferred, last):
             provider = kind(problem, max_tokens)
@@ -76,8 +78,9 @@ def prepare(
     return _prepared[key]
 
 
-def _layout(weights: ExpertWeights, expert_map: torch.Tensor | None) -> Hashable:
-    """The strides and alignments, which kernels are compiled for."""
-    tensors = (weights.w13, weights.w2, weights.w13_scale, weights.w2_scale, expert_map)
-    tensors_and_scales = (*tensors, weights.input_scale, weights.intermediate_scale)
-    return tuple(t if t is None else (t.stride(), t.data_ptr() % 16) for t in tensors_and_scales)
+def _layout(weights: ExpertWeights, *tables: torch.Tensor | None) -> Hashable:
+    """The dtypes, strides and alignments, which kernels are compiled for."""
+    return tuple(
+        (t.dtype, t.stride(), t.data_ptr() % 16) if isinstance(t, torch.Tensor) else None
+        for t in (*vars(weights).values(), *tables)
+    )

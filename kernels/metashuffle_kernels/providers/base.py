@@ -36,16 +36,14 @@ class Provider(ABC):
         """Write every element of `batch.out`. The batch has at least one token."""
 
 
-def example_batch(
-    problem: Problem, expert_map: torch.Tensor | None, router_dtype: torch.dtype
-) -> Batch:
+def example_batch(problem: Problem, router_dtype: torch.dtype) -> Batch:
     """One token of zeros, with logits or with ids according to `router_dtype`."""
 
     def zeros(columns: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(1, columns, dtype=dtype, device=problem.device)
 
     x = zeros(problem.hidden, problem.dtype)
-    batch = Batch(x, torch.empty_like(x), expert_map=expert_map)
+    batch = Batch(x, torch.empty_like(x))
     if router_dtype.is_floating_point:
         return batch._replace(logits=zeros(problem.global_experts, router_dtype))
     top_k = problem.routing.top_k

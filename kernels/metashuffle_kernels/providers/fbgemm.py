@@ -9,6 +9,7 @@ import torch
 from torch.nn.functional import one_hot, pad
 
 from metashuffle_kernels import choices, pipeline
+from metashuffle_kernels.options import SWIGLU, Routing
 from metashuffle_kernels.problem import Batch, Problem, scale_group
 from metashuffle_kernels.providers import fbgemm_wheel
 from metashuffle_kernels.providers.base import Provider
@@ -22,6 +23,7 @@ from metashuffle_kernels.weights import ExpertWeights
 
 _MIN_ROUTES, _MAX_ROUTES = 16, 16384  # of one list
 _SHUFFLED_EXPERTS = (16, 32, 128)  # that FBGEMM's own index shuffling takes
+_LLAMA4 = Routing(1, "sigmoid", weight_on_input=True)
 
 
 class FbgemmProvider(Provider):
@@ -39,7 +41,9 @@ class FbgemmProvider(Provider):
             "bfloat16 activations": problem.dtype == torch.bfloat16,
             "FP8 scales per channel or per tensor": not problem.scale_block[1],
             "dynamic activation scales": not (problem.static_input or problem.static_intermediate),
-            "SwiGLU without a limit": problem.activation.limit is None,
+            "SwiGLU without a limit": problem.activation == SWIGLU,
+            "experts without biases": not problem.biased,
+            "batch invariance to be off": not problem.batch_invariant,
             f"a hidden size that 1024 divides, not {problem.hidden}": problem.hidden % 1024 == 0,
             f"a width that {multiple} divides, not {problem.width}": problem.width % multiple == 0,
         }
@@ -105,10 +109,10 @@ class FbgemmProvider(Provider):
 
     def _sorted_routes(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The counts in FBGEMM's layout, [E + 2], and the routes' tokens and weights, [T·K]."""
-        problem, routing = self.problem, self.problem.routing
-        llama4 = routing.top_k == 1 and routing.scoring == "sigmoid" and not routing.renormalize
-        drops = batch.expert_map is not None or batch.padding_mask is not None
-        if batch.logits is None or drops or not llama4 or problem.experts not in _SHUFFLED_EXPERTS:
+        problem = self.problem
+        covered = problem.routing == _LLAMA4 and problem.experts in _SHUFFLED_EXPERTS
+        extras = (batch.expert_map, batch.correction_bias, batch.padding_mask)
+        if batch.logits is None or not covered or any(t is not None for t in extras):
             return _sorted_by_us(problem, batch)
         logits = batch.logits.float().masked_fill(batch.logits.isnan(), -torch.inf)
         counts, experts, tokens = self._moe.index_shuffling(logits.contiguous())

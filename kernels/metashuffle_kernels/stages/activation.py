@@ -9,26 +9,45 @@ import triton.language as tl
 from metashuffle_kernels.options import ACTIVATIONS, Activation
 from metashuffle_kernels.stages.launch import constants
 
+_SILU, _GELU, _GELU_TANH, _RELU2 = constants(
+    *map(ACTIVATIONS.index, ("silu", "gelu", "gelu_tanh", "relu2"))
+)
 _LOG2_E = tl.constexpr(math.log2(math.e))
-_SILU = tl.constexpr(ACTIVATIONS.index("silu"))
+_SQRT_HALF = tl.constexpr(math.sqrt(0.5))
+_TANH_SLOPE = tl.constexpr(math.sqrt(8 / math.pi))
 
 
-class Gate(NamedTuple):
+class Nonlinearity(NamedTuple):
     KIND: tl.constexpr  # an index into ACTIVATIONS
     LIMIT: tl.constexpr  # 0 for none
 
 
-def as_gate(activation: Activation) -> Gate:
-    return Gate(*constants(ACTIVATIONS.index(activation.name), float(activation.limit or 0)))
+def as_nonlinearity(activation: Activation) -> Nonlinearity:
+    return Nonlinearity(
+        *constants(ACTIVATIONS.index(activation.name), float(activation.limit or 0))
+    )
 
 
 @triton.jit
-def activate(gate: tl.tensor, up: tl.tensor, rule: Gate) -> tl.tensor:
+def activate(gate: tl.tensor, up: tl.tensor, rule: Nonlinearity) -> tl.tensor:
+    """An activation without a gate reads only `up`. Comparisons, unlike max, pass a NaN on."""
     if rule.LIMIT > 0:
-        # Comparisons, unlike min and max, pass a NaN on.
         gate = tl.where(gate > rule.LIMIT, rule.LIMIT, gate)
         up = tl.where(up > rule.LIMIT, rule.LIMIT, tl.where(up < -rule.LIMIT, -rule.LIMIT, up))
-    tl.static_assert(rule.KIND == _SILU)
-    # The sigmoid as a squared reciprocal root, which takes half the instructions of a division.
-    root = tl.rsqrt(1 + tl.exp2(gate * -_LOG2_E))
-    return gate * root * root * up
+    if rule.KIND == _SILU:
+        factor = _times_sigmoid(gate, gate)
+    elif rule.KIND == _GELU:
+        factor = gate * (0.5 + 0.5 * tl.erf(gate * _SQRT_HALF))
+    elif rule.KIND == _GELU_TANH:
+        factor = _times_sigmoid(gate, gate * (1 + 0.044715 * gate * gate) * _TANH_SLOPE)
+    else:
+        tl.static_assert(rule.KIND == _RELU2)
+        factor = tl.where(up < 0, 0.0, up)
+    return factor * up
+
+
+@triton.jit
+def _times_sigmoid(value: tl.tensor, argument: tl.tensor) -> tl.tensor:
+    # A squared reciprocal root takes half the instructions of a division.
+    root = tl.rsqrt(1 + tl.exp2(argument * -_LOG2_E))
+    return value * root * root

@@ -5,9 +5,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from metashuffle_kernels.stages.activation import Gate
+from metashuffle_kernels.stages.activation import Nonlinearity
 from metashuffle_kernels.stages.launch import constants
-from metashuffle_kernels.stages.operands import Rows, Weights, row_pointers, row_scale, weight_scale
+from metashuffle_kernels.stages.operands import (
+    Rows,
+    Weights,
+    row_pointers,
+    row_scale,
+    weight_bias,
+    weight_scale,
+)
 from metashuffle_kernels.stages.plan import Plan
 
 
@@ -38,7 +45,7 @@ class Gemm(NamedTuple):
     out: Rows
     plan: Plan
     fusion: Fusion
-    gate: Gate | None  # if given, w has two halves, and this joins their products
+    activation: Nonlinearity | None  # it joins the products of w's halves, if there are two
 
 
 @triton.jit
@@ -84,6 +91,22 @@ def finish(g: Gemm, product: tl.tensor, by_row: tl.tensor, by_column: tl.tensor)
     if g.fusion.WEIGHTED or (g.a.scale is not None and not g.a.GROUP):
         product *= by_row[:, None]
     return product
+
+
+@triton.jit
+def bias(
+    g: Gemm,
+    expert: tl.tensor,
+    half: tl.constexpr,
+    columns: tl.tensor,
+    position: tl.tensor,
+    live: tl.tensor,
+) -> tl.tensor:
+    """What to add to a finished product. A weight on the expert's output scales it too."""
+    values = weight_bias(g.w, expert, half, columns)[None, :]
+    if g.fusion.WEIGHTED and g.activation is None:
+        values = values * tl.load(g.plan.weights + position, live, other=0.0)[:, None]
+    return values
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """The grouped GEMM with one block for each tile: for any GPU, and for Hopper at few rows."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from metashuffle_kernels.stages.activation import activate
 from metashuffle_kernels.stages.fusion import (
     Gemm,
+    bias,
     column_factor,
     finish,
     row_factor,
@@ -37,7 +39,8 @@ from metashuffle_kernels.tiling import Tiling
 
 class _Tile(NamedTuple):
     N: tl.constexpr
-    K: tl.constexpr
+    K: tl.constexpr  # of one product, which no change of scale divides
+    UNROLL: tl.constexpr  # the products of one stage
     STAGES: tl.constexpr
     BAND: tl.constexpr
     # WGMMA wants 64 rows on its left. With fewer, the weights go there and the sums are [N, M].
@@ -45,14 +48,15 @@ class _Tile(NamedTuple):
 
 
 def grouped_gemm(g: Gemm, tiling: Tiling, chained: bool) -> Launch:
-    block_m, n, k = g.plan.BLOCK_M.value, tiling.block_n, tiling.block_k
+    block_m, n = g.plan.BLOCK_M.value, tiling.block_n
+    k = math.gcd(tiling.block_k, g.a.GROUP.value, g.w.SCALE_COLUMNS.value)
     swap = tiling.tma and block_m < 64
     a_map = w_map = None
     if tiling.tma and tma_can_read(g.w.data):
         w_map = TensorDescriptor.from_tensor(g.w.data, [1, n, k])
         if not swap and not g.fusion.GATHER and tma_can_read(g.a.data):
             a_map = TensorDescriptor.from_tensor(g.a.data, [block_m, k])
-    tile = _Tile(*constants(n, k, tiling.stages, tiling.band, swap))
+    tile = _Tile(*constants(n, k, tiling.block_k // k, tiling.stages, tiling.band, swap))
     grid = (len(g.plan.tiles) * cdiv(g.w.ROWS.value, n),)
     args = (g, a_map, w_map, tile)
     return Launch(_grouped_gemm_kernel, grid, args, chained, tiling.warps, tiling.stages)
@@ -85,24 +89,32 @@ def _grouped_gemm_kernel(
     columns = column + tl.arange(0, tile.N)
     source, target = source_rows(g, position, live), target_rows(g, position, live)
     by_row, by_column = row_factor(g, position, live), column_factor(g, expert, 0, columns)
-    by_up_column = column_factor(g, expert, 1, columns) if g.gate is not None else None
+    by_up_column = column_factor(g, expert, 1, columns) if g.w.HALVES == 2 else None
 
     shape: tl.constexpr = (tile.N, g.plan.BLOCK_M) if tile.SWAP else (g.plan.BLOCK_M, tile.N)
     acc, acc_up = tl.zeros(shape, tl.float32), tl.zeros(shape, tl.float32)
-    for k in tl.range(0, g.w.COLUMNS, tile.K, num_stages=tile.STAGES):
+    for k in tl.range(
+        0, g.w.COLUMNS, tile.K, num_stages=tile.STAGES, loop_unroll_factor=tile.UNROLL
+    ):
         if a_map is not None:
             a = a_map.load([first, k])
         else:
             a = _load(row_pointers(g.a, source), live, k, g.w.COLUMNS, tile.K)
         a_scale = row_scale(g.a, source, k) if g.a.GROUP else None
         acc = _step(g, w_map, tile, acc, a, a_scale, expert, 0, column, k)
-        if g.gate is not None:
+        if g.w.HALVES == 2:
             acc_up = _step(g, w_map, tile, acc_up, a, a_scale, expert, 1, column, k)
 
     values = finish(g, acc.T if tile.SWAP else acc, by_row, by_column)
-    if g.gate is not None:
+    if g.w.bias is not None:
+        values += bias(g, expert, 0, columns, position, live)
+    if g.w.HALVES == 2:
         up = finish(g, acc_up.T if tile.SWAP else acc_up, by_row, by_up_column)
-        values = activate(values, up, g.gate)
+        if g.w.bias is not None:
+            up += bias(g, expert, 1, columns, position, live)
+        values = activate(values, up, g.activation)
+    elif g.activation is not None:
+        values = activate(values, values, g.activation)
     values = tl.where((columns < g.w.ROWS)[None, :], values, 0.0)
     write(g, target, columns, to_stored(values, g.out, target, live, column), live)
 

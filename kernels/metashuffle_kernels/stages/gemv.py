@@ -15,13 +15,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from metashuffle_kernels.stages.activation import Gate, activate
+from metashuffle_kernels.stages.activation import Nonlinearity, activate
 from metashuffle_kernels.stages.launch import release_next, wait_for_previous
 from metashuffle_kernels.stages.operands import (
     Rows,
     Weights,
     row_pointers,
     row_scale,
+    weight_bias,
     weight_pointers,
     weight_scale,
 )
@@ -30,16 +31,16 @@ from metashuffle_kernels.stages.shuffle import Routes
 
 
 class Gemv(NamedTuple):
-    """Up, with a gate: out[route] = activation(w[its expert] @ a[its token]) for the kept routes.
+    """Up: out[route] = activation(w[its expert] @ a[its token]) for the kept routes.
 
-    Down, without: out[token] = the sum of w[expert] @ a[route] over the token's kept routes.
+    Down, which has no activation: out[token] = the sum of w[expert] @ a[route] over its routes.
     """
 
     a: Rows
     w: Weights
     out: Rows
     routes: Routes
-    gate: Gate | None
+    activation: Nonlinearity | None
     TOP_K: tl.constexpr
     WEIGHTED: tl.constexpr  # multiply by the routing weight, ahead of any activation
 
@@ -52,7 +53,7 @@ def multiply(
     # Vectors vary fastest, so routes to one expert read its weights together, and share them in L2.
     vector, row = tl.program_id(0), tl.program_id(1) * rows.shape[0]
     rows, columns = rows + row, runs * run.shape[2]
-    if g.gate is not None:
+    if g.activation is not None:
         _up(g, vector, row, rows, columns, run, CHAINED)
     else:
         _down(g, vector, row, rows, columns, run, CHAINED)
@@ -69,29 +70,33 @@ def _up(
     CHAINED: tl.constexpr,
 ) -> None:
     STEP: tl.constexpr = columns.shape[1] * run.shape[2]
+    UP: tl.constexpr = g.w.HALVES - 1  # without a gate, the compiler drops the gate's work
     wait_for_previous(CHAINED)
     release_next(CHAINED)
     expert = tl.load(g.routes.ids + route)
     weight = tl.load(g.routes.weights + route) if g.WEIGHTED else 1.0
     if expert >= 0:
         w_gate = _load_weights(g.w, expert, 0, rows, columns, run, columns < g.w.COLUMNS)
-        w_up = _load_weights(g.w, expert, 1, rows, columns, run, columns < g.w.COLUMNS)
+        w_up = _load_weights(g.w, expert, UP, rows, columns, run, columns < g.w.COLUMNS)
         gate_scale = _channel_scale(g.w, expert, 0, rows)
-        up_scale = _channel_scale(g.w, expert, 1, rows)
+        up_scale = _channel_scale(g.w, expert, UP, rows)
         gate, up = _zeros(rows, columns), _zeros(rows, columns)
         for first in range(0, g.w.COLUMNS, STEP):
             here, ahead = columns + first, columns + first + STEP
             values = _load_vector(g.a, route // g.TOP_K, here, run, here < g.w.COLUMNS)
             next_gate = _load_weights(g.w, expert, 0, rows, ahead, run, ahead < g.w.COLUMNS)
-            next_up = _load_weights(g.w, expert, 1, rows, ahead, run, ahead < g.w.COLUMNS)
+            next_up = _load_weights(g.w, expert, UP, rows, ahead, run, ahead < g.w.COLUMNS)
             here = tl.where(here < g.w.COLUMNS, here, 0)
             gate += _dot(w_gate, values) * _block_scale(g.w, expert, 0, row, here)
-            up += _dot(w_up, values) * _block_scale(g.w, expert, 1, row, here)
+            up += _dot(w_up, values) * _block_scale(g.w, expert, UP, row, here)
             w_gate, w_up = next_gate, next_up
 
         gate = tl.sum(gate, axis=1, keep_dims=True) * (gate_scale * weight)
         up = tl.sum(up, axis=1, keep_dims=True) * (up_scale * weight)
-        _store(g, route, rows, activate(gate, up, g.gate))
+        if g.w.bias is not None:
+            gate += weight_bias(g.w, expert, 0, rows)
+            up += weight_bias(g.w, expert, UP, rows)
+        _store(g, route, rows, activate(gate, up, g.activation))
 
 
 @triton.jit
@@ -117,7 +122,20 @@ def _down(
         ahead = _fetch(g, token, row, rows, inner + first + STEP, run)
         sums += tl.where(kept, _dot(tile, values) * factor, 0.0)
         route, columns, kept, tile, factor = ahead
-    _store(g, token, rows, tl.sum(sums, axis=1, keep_dims=True))
+    total = tl.sum(sums, axis=1, keep_dims=True)
+    if g.w.bias is not None:
+        for slot in tl.static_range(g.TOP_K):
+            total += _weighted_bias(g, token * g.TOP_K + slot, rows)
+    _store(g, token, rows, total)
+
+
+@triton.jit
+def _weighted_bias(g: Gemv, route: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    expert = tl.load(g.routes.ids + route)
+    values = weight_bias(g.w, tl.maximum(expert, 0), 0, rows)
+    if g.WEIGHTED:
+        values *= tl.load(g.routes.weights + route)
+    return tl.where(expert >= 0, values, 0.0)
 
 
 @triton.jit

@@ -20,10 +20,12 @@ class Rows(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """One matrix for each expert, [E, halves·ROWS, COLUMNS]. Gate and up are the two halves."""
+    """One matrix for each expert, [E, HALVES·ROWS, COLUMNS]. Gate and up are the two halves."""
 
     data: torch.Tensor
     scale: torch.Tensor | None
+    bias: torch.Tensor | None  # [E, HALVES·ROWS]
+    HALVES: tl.constexpr
     ROWS: tl.constexpr
     COLUMNS: tl.constexpr
     EXPERT_STRIDE: tl.constexpr
@@ -34,6 +36,7 @@ class Weights(NamedTuple):
     SCALE_HALF_STRIDE: tl.constexpr
     SCALE_ROW_STRIDE: tl.constexpr
     SCALE_COLUMN_STRIDE: tl.constexpr
+    BIAS_STRIDE: tl.constexpr
 
 
 def as_rows(data: torch.Tensor, scale: torch.Tensor | None = None, group: int = 0) -> Rows:
@@ -48,13 +51,18 @@ def as_static_rows(data: torch.Tensor, scale: torch.Tensor) -> Rows:
 
 
 def as_weights(
-    data: torch.Tensor, scale: torch.Tensor | None, block: tuple[int, int], halves: int = 1
+    data: torch.Tensor,
+    scale: torch.Tensor | None,
+    block: tuple[int, int],
+    bias: torch.Tensor | None = None,
+    halves: int = 1,
 ) -> Weights:
     rows, columns = data.shape[1] // halves, data.shape[2]
     expert, row, column = (0, 0, 0) if scale is None else (*scale.stride(), 0, 0)[:3]
     half = cdiv(rows, block[0]) * row if block[0] else 0
     layout = (rows, columns, *data.stride()[:2], *block, expert, half, row, column)
-    return Weights(data, scale, *constants(*layout))
+    bias_stride = 0 if bias is None else bias.stride(0)
+    return Weights(data, scale, bias, *constants(halves, *layout, bias_stride))
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -98,3 +106,10 @@ def weight_scale(
     if w.SCALE_COLUMNS:
         pointer = pointer + column // w.SCALE_COLUMNS * w.SCALE_COLUMN_STRIDE
     return tl.load(pointer)
+
+
+@triton.jit
+def weight_bias(w: Weights, expert: tl.tensor, half: tl.constexpr, row: tl.tensor) -> tl.tensor:
+    """The bias of a row of weights. A row past the end reads as the last one."""
+    offset = expert * w.BIAS_STRIDE + half * w.ROWS + tl.minimum(row, w.ROWS - 1)
+    return tl.load(w.bias + offset).to(tl.float32)

@@ -26,6 +26,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from metashuffle_kernels.stages.activation import activate
 from metashuffle_kernels.stages.fusion import (
     Gemm,
+    bias,
     column_factor,
     finish,
     row_factor,
@@ -59,6 +60,7 @@ class _Tile(NamedTuple):
     STAGES: gl.constexpr
     BAND: gl.constexpr
     WIDTH: gl.constexpr  # of the output that a tile's two panels give
+    RIGHT: gl.constexpr  # where the second panel's columns start in that output
     COLUMN_TILES: gl.constexpr
     EXPERT_ROWS: gl.constexpr  # from one expert's weights to the next one's
     ITEM_BYTES: gl.constexpr
@@ -80,10 +82,15 @@ def pipelined_gemm(g: Gemm, tiling: Tiling, sms: int, chained: bool) -> Launch:
         return TensorDescriptor.from_tensor(matrix, [rows, k], layout)
 
     a_map = None if g.fusion.GATHER else tensor_map(g.a.data, _ROWS.value)
-    width = n if g.gate is not None else 2 * n
+    width = 2 * n // g.w.HALVES.value
     column_tiles = cdiv(g.w.ROWS.value, width)
-    shape = (n, k, tiling.stages, tiling.band, width, column_tiles, w.shape[1], w.itemsize)
-    args = (g, a_map, tensor_map(w.flatten(0, 1), n), _Tile(*constants(*shape)))
+    shape = (n, k, tiling.stages, tiling.band, width, width - n, column_tiles)
+    args = (
+        g,
+        a_map,
+        tensor_map(w.flatten(0, 1), n),
+        _Tile(*constants(*shape, w.shape[1], w.itemsize)),
+    )
     grid = (min(sms, len(g.plan.tiles) * column_tiles),)
     return Launch(_pipelined_gemm_kernel, grid, args, chained)
 
@@ -158,7 +165,7 @@ def _produce(
     for work in range(gl.program_id(0), tile_count * tile.COLUMN_TILES, gl.num_programs(0)):
         expert, first, rows, column = _work(g, tile, tile_count, work)
         w_row = expert * tile.EXPERT_ROWS + column
-        second_panel = w_row + (g.w.ROWS if g.gate is not None else tile.N)
+        second_panel = w_row + (g.w.ROWS if g.w.HALVES == 2 else tile.N)
         if a_map is None:
             upper = source_rows(g, first + lane, lane < rows)
             lower = source_rows(g, first + _ROWS + lane, _ROWS + lane < rows)
@@ -237,10 +244,7 @@ def _compute(
     factor, target = row_factor(g, position, live), target_rows(g, position, live)
     columns = column + gl.arange(0, tile.N, gl.BlockedLayout([1], [32], [4], [0]))
     left_factor = column_factor(g, expert, 0, columns)
-    if g.gate is not None:
-        right_factor = column_factor(g, expert, 1, columns)
-    else:
-        right_factor = column_factor(g, expert, 0, columns + tile.N)
+    right_factor = column_factor(g, expert, g.w.HALVES - 1, columns + tile.RIGHT)
 
     if g.a.GROUP or g.w.SCALE_COLUMNS or (g.fusion.PRECISE and g.w.scale is not None):
         source = source_rows(g, position, live)
@@ -251,13 +255,15 @@ def _compute(
         left, right, stage, phase = _multiply(g, ring, tile, stage, phase, half)
 
     left = finish(g, left, factor, gl.convert_layout(left_factor, gl.SliceLayout(0, SUMS)))
-    if g.gate is None:
-        _store(g, left, target, live, column)
+    if g.w.bias is not None:
+        columns = column + gl.arange(0, tile.N, gl.SliceLayout(0, SUMS))
+        left += bias(g, expert, 0, columns, position, live)
+    if g.w.HALVES == 1:
+        _store(g, left, left, target, live, column)
     right = finish(g, right, factor, gl.convert_layout(right_factor, gl.SliceLayout(0, SUMS)))
-    if g.gate is None:
-        _store(g, right, target, live, column + tile.N)
-    else:
-        _store(g, activate(left, right, g.gate), target, live, column)
+    if g.w.bias is not None:
+        right += bias(g, expert, g.w.HALVES - 1, columns + tile.RIGHT, position, live)
+    _store(g, left, right, target, live, column + tile.RIGHT)
     return stage, phase
 
 
@@ -331,10 +337,7 @@ def _scales(
     if g.w.SCALE_COLUMNS:
         gl.static_assert(tile.N <= g.w.SCALE_ROWS, "a panel must lie in one scale block")
         left = weight_scale(g.w, expert, 0, column, k)
-        if g.gate is not None:
-            right = weight_scale(g.w, expert, 1, column, k)
-        else:
-            right = weight_scale(g.w, expert, 0, column + tile.N, k)
+        right = weight_scale(g.w, expert, g.w.HALVES - 1, column + tile.RIGHT, k)
     return rows, left, right
 
 
@@ -355,9 +358,15 @@ def _product(
 
 
 @gluon.jit
-def _store(g: Gemm, values: gl.tensor, rows: gl.tensor, live: gl.tensor, column: gl.tensor) -> None:
+def _store(
+    g: Gemm, gate: gl.tensor, values: gl.tensor, rows: gl.tensor, live: gl.tensor, column: gl.tensor
+) -> None:
     """Store one panel's results, regrouped so that each thread writes 16 adjacent bytes."""
     N: gl.constexpr = values.shape[1]
+    if g.activation is not None:
+        values = activate(gate, values, g.activation)
+    if g.out.GROUP and g.w.HALVES == 1:
+        live = live & (column < g.w.ROWS)  # a panel past the edge has no scales to store
     if g.out.GROUP and g.w.ROWS % N:
         columns = column + gl.arange(0, N, gl.SliceLayout(0, values.type.layout))
         values = gl.where((columns < g.w.ROWS)[None, :], values, 0.0)

@@ -21,6 +21,7 @@ class Router(NamedTuple):
     """Where routes come from: `logits`, or else `ids` and `weights`. All are contiguous."""
 
     logits: torch.Tensor | None  # [T, EXPERTS]
+    bias: torch.Tensor | None  # [EXPERTS], added to the scores to pick experts
     ids: torch.Tensor | None  # [T, TOP_K]
     weights: torch.Tensor | None  # [T, TOP_K]
     expert_map: torch.Tensor | None  # [EXPERTS], global id to local id
@@ -31,8 +32,13 @@ class Router(NamedTuple):
     END: tl.constexpr
     SOFTMAX: tl.constexpr  # or else sigmoid
     RENORMALIZE: tl.constexpr
-    BLOCK_EXPERTS: tl.constexpr
-    SLOTS: tl.constexpr  # TOP_K, rounded up to a power of two
+    SCALING: tl.constexpr
+    GROUPS: tl.constexpr
+    TOP_GROUPS: tl.constexpr
+    # GROUPS, the experts of a group and TOP_K, each rounded up to a power of two.
+    BLOCK_GROUPS: tl.constexpr
+    BLOCK_MEMBERS: tl.constexpr
+    SLOTS: tl.constexpr
 
 
 def as_router(
@@ -41,11 +47,14 @@ def as_router(
     kept: range,
     *,
     logits: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
     ids: torch.Tensor | None = None,
     weights: torch.Tensor | None = None,
     expert_map: torch.Tensor | None = None,
     valid_tokens: torch.Tensor | None = None,
 ) -> Router:
+    grouped = logits is not None and routing.top_groups < routing.groups
+    groups = routing.groups if grouped else 1
     rule = (
         experts,
         routing.top_k,
@@ -53,9 +62,12 @@ def as_router(
         kept.stop,
         routing.scoring == "softmax",
         routing.renormalize,
+        float(routing.scaling_factor),
+        groups,
+        routing.top_groups,
     )
-    blocks = (ceil_pow2(experts), ceil_pow2(routing.top_k))
-    return Router(logits, ids, weights, expert_map, valid_tokens, *constants(*rule, *blocks))
+    blocks = map(ceil_pow2, (groups, experts // groups, routing.top_k))
+    return Router(logits, bias, ids, weights, expert_map, valid_tokens, *constants(*rule, *blocks))
 
 
 @triton.jit
@@ -84,21 +96,46 @@ def route(
     if router.expert_map is not None:
         ids = tl.load(router.expert_map + ids, keep, other=-1)
     keep &= (ids >= router.FIRST) & (ids < router.END)
-    return tl.where(keep, ids, -1).to(tl.int32), weights
+    return tl.where(keep, ids, -1).to(tl.int32), weights * router.SCALING
 
 
 @triton.jit
 def _top_k(router: Router, token: tl.tensor, exists: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    expert = tl.arange(0, router.BLOCK_EXPERTS)[None, :]
-    slot = tl.arange(0, router.SLOTS)[None, :]
-    pointers = router.logits + token[:, None] * router.EXPERTS + expert
-    logits = tl.load(pointers, exists[:, None] & (expert < router.EXPERTS), other=0.0)
-    PACKED: tl.constexpr = logits.dtype.primitive_bitwidth == 16
-    keys = tl.where(expert < router.EXPERTS, _to_key(logits.to(tl.float32)), _NO_KEY)
+    MEMBERS: tl.constexpr = router.EXPERTS // router.GROUPS
+    lane = tl.arange(0, router.BLOCK_GROUPS * router.BLOCK_MEMBERS)[None, :]
+    expert, real = lane, lane < router.EXPERTS
+    if router.GROUPS > 1 and MEMBERS < router.BLOCK_MEMBERS:
+        member = lane % router.BLOCK_MEMBERS
+        expert = lane // router.BLOCK_MEMBERS * MEMBERS + member
+        real = (member < MEMBERS) & (expert < router.EXPERTS)
+    row = router.logits + token[:, None] * router.EXPERTS
+    loaded = tl.load(row + expert, exists[:, None] & real, other=0.0)
+    keys = tl.where(real, _to_key(loaded.to(tl.float32)), _NO_KEY)
+    logits = _from_key(keys)
+    if router.bias is not None:
+        bias = tl.load(router.bias + expert, real, other=0.0).to(tl.float32)
+        merit = _to_key(_scores(router, logits, logits) + bias)
+        keys = tl.where(keys > _NAN_KEY, merit, keys)
+    if router.GROUPS > 1:
+        keys = _in_best_groups(router, keys)
 
-    left = keys + (expert ^ _ID_MASK) if PACKED else keys
-    ids = tl.zeros([token.shape[0], router.SLOTS], tl.int32)
-    chosen = tl.full([token.shape[0], router.SLOTS], _NO_KEY, tl.int32)
+    PACKED: tl.constexpr = loaded.dtype.primitive_bitwidth == 16 and router.bias is None
+    ids, chosen = _largest(router, keys, expert, PACKED)
+    if router.bias is not None:
+        picked = exists[:, None] & (chosen > _NAN_KEY)
+        chosen = _to_key(tl.load(row + ids, picked, other=float("-inf")).to(tl.float32))
+    return ids, _weights(router, _from_key(chosen), logits)
+
+
+@triton.jit
+def _largest(
+    router: Router, keys: tl.tensor, expert: tl.tensor, PACKED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The experts with the TOP_K largest keys of each row, and those keys."""
+    slot = tl.arange(0, router.SLOTS)[None, :]
+    left = keys + (expert & _ID_MASK ^ _ID_MASK) if PACKED else keys
+    ids = tl.zeros([keys.shape[0], router.SLOTS], tl.int32)
+    chosen = tl.full([keys.shape[0], router.SLOTS], _NO_KEY, tl.int32)
     for k in tl.static_range(router.TOP_K):
         best = tl.max(left, axis=1)[:, None]
         if PACKED:
@@ -109,21 +146,47 @@ def _top_k(router: Router, token: tl.tensor, exists: tl.tensor) -> tuple[tl.tens
         ids = tl.where(slot == k, winner, ids)
         chosen = tl.where(slot == k, best, chosen)
         left = tl.where(expert == winner, _NO_KEY, left)
-    return ids, _scores(router, _from_key(chosen), _from_key(keys))
+    return ids, chosen
+
+
+@triton.jit
+def _in_best_groups(router: Router, keys: tl.tensor) -> tl.tensor:
+    """The keys, with none for the experts outside each row's TOP_GROUPS best groups."""
+    members = keys.reshape(keys.shape[0], router.BLOCK_GROUPS, router.BLOCK_MEMBERS)
+    first = tl.max(members, axis=2)
+    merit = _from_key(first)
+    if router.bias is not None:
+        leads = members == first[:, :, None]
+        second = tl.max(tl.where(leads, _NO_KEY, members), axis=2)
+        merit += _from_key(tl.where(tl.sum(leads.to(tl.int32), axis=2) > 1, first, second))
+    group = tl.arange(0, router.BLOCK_GROUPS)
+    key = tl.where((group < router.GROUPS)[None, :], _to_key(merit), _NO_KEY)
+    mine, other = key[:, :, None], key[:, None, :]
+    ahead = (other > mine) | ((other == mine) & (group[None, None, :] < group[None, :, None]))
+    kept = tl.sum(ahead.to(tl.int32), axis=2) < router.TOP_GROUPS
+    return tl.where(kept[:, :, None], members, _NO_KEY).reshape(keys.shape)
+
+
+@triton.jit
+def _weights(router: Router, chosen: tl.tensor, logits: tl.tensor) -> tl.tensor:
+    """The weights of the `chosen` logits. Unused entries of both arguments are minus infinity."""
+    if router.SOFTMAX and router.RENORMALIZE:
+        weights = _scores(router, chosen, chosen)
+    else:
+        weights = _scores(router, chosen, logits)
+        if router.RENORMALIZE:
+            weights = weights / tl.maximum(tl.sum(weights, axis=1), _MIN_SUM)[:, None]
+    return weights
 
 
 @triton.jit
 def _scores(router: Router, chosen: tl.tensor, logits: tl.tensor) -> tl.tensor:
-    """The weights of the `chosen` logits. Unused entries of both arguments are minus infinity."""
+    """The scores of the `chosen` logits, with a softmax taken over `logits`."""
     if router.SOFTMAX:
-        top = tl.max(chosen, axis=1)[:, None]
-        scores = tl.exp(chosen - top)
-        if not router.RENORMALIZE:
-            scores = scores / tl.sum(tl.exp(logits - top), axis=1)[:, None]
+        top = tl.max(logits, axis=1)[:, None]
+        scores = tl.exp(chosen - top) / tl.sum(tl.exp(logits - top), axis=1)[:, None]
     else:
         scores = tl.sigmoid(chosen)
-    if router.RENORMALIZE:
-        scores = scores / tl.maximum(tl.sum(scores, axis=1), _MIN_SUM)[:, None]
     return scores
 
 
