@@ -1,5 +1,6 @@
 """`metashuffle bench`: whole runs on the CPU, its instruments, and one run on a GPU."""
 
+import json
 import subprocess
 import sys
 
@@ -7,10 +8,10 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from metashuffle_plugin.bench import machine, meta_suite, plot, report, timing
+from metashuffle_plugin.bench import machine, meta_suite, plot, report, timing, trials
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.operands import Source
-from metashuffle_plugin.bench.results import OURS, Cell, Outcome, Results
+from metashuffle_plugin.bench.results import INVARIANT, OURS, Cell, Outcome, Results
 from metashuffle_plugin.cli import app
 
 CPU = torch.device("cpu")
@@ -36,7 +37,7 @@ def results_of(cells, suite="layer"):
 )
 def test_a_run_on_the_cpu(shape, precision, tmp_path):
     path = tmp_path / "new" / "run.json"
-    options = ("--precision", precision, "--tokens", "3", "--skew", "1", "--json", path)
+    options = ("--precision", precision, "--tokens", "3", "--skew", "1", "--out", path)
     done = bench("--cpu", "--shape", shape, *options)
     assert done.exit_code == 0, done.output
     assert "CPU, not a GPU" in done.stdout
@@ -49,6 +50,26 @@ def test_a_run_on_the_cpu(shape, precision, tmp_path):
     timed = {name for name, outcome in cell.outcomes.items() if outcome.status == "ok"}
     assert timed == {OURS, "padding", "slicing", *(["grouped-mm"] if precision == "bf16" else [])}
     assert all(cell.us(name) > 0 and cell.outcomes[name].error > 0 for name in timed)
+
+
+def test_the_batch_invariant_mode_is_timed_beside_the_default_and_is_no_peer(tmp_path):
+    path = tmp_path / "run.json"
+    options = ("--tokens", "2,5", "--peers", "metashuffle", "--batch-invariant", "--out", path)
+    done = bench("--cpu", "--shape", "4,2,128,64", *options, "--json")
+    assert json.loads(done.stdout) == json.loads(path.read_text())
+    results = Results.load(path)
+    assert not results.speedups()
+    ratios = " | ".join(f"{c.us(INVARIANT) / c.us(OURS):.2f}" for c in results.cells)
+    assert f"| E4-K2-D128-F64 bf16 | {ratios} |" in report.markdown(results)
+    assert "Our provider: torch." in report.markdown(results)
+
+
+def test_a_trial_runs_in_another_process_and_its_crash_is_reported(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import os; os.abort()")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    trial = trials.Trial(OURS, Case("small", "bf16", 4, 1, 128, 64), [1])
+    assert trials.fault_of(trial, "cpu") == "a trial run died of SIGABRT"
 
 
 def test_saved_results_give_the_means_and_the_exit_status(tmp_path):
@@ -93,7 +114,9 @@ def test_saved_results_give_the_means_and_the_exit_status(tmp_path):
         ("--suite other", "unknown suite"),
         ("--load run.json --tokens 1", "does not take --tokens"),
         ("--plot run.txt", "--plot must end in"),
-        ("--json .", "cannot write"),
+        ("--out .", "cannot write"),
+        ("--suite meta --batch-invariant", "does not take --batch-invariant"),
+        ("--json --markdown", "does not take --markdown"),
         *([] if torch.cuda.is_available() else [("scout", "no CUDA GPU")]),
     ],
 )
@@ -156,7 +179,7 @@ def test_the_command_line_loads_without_torch():
 @pytest.mark.gpu
 def test_a_run_in_cuda_graphs(tmp_path):
     path = tmp_path / "run.json"
-    options = ("--tokens", "1,256", "--peers", "padding,slicing", "--json", path)
+    options = ("--tokens", "1,256", "--peers", "padding,slicing", "--out", path)
     done = bench("--shape", "16,2,1024,512", *options)
     assert done.exit_code == 0, done.output
     for cell in Results.load(path).cells:

@@ -3,11 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from metashuffle_plugin.input_error import InputError
+
 PRECISIONS = ("bf16", "fp8-tensor", "fp8-row", "fp8-block")
-
-
-class BenchError(ValueError):
-    """Bad input. The message is one line, with the cause and the fix."""
 
 
 @dataclass(frozen=True)
@@ -20,14 +18,15 @@ class Case:
     top_k: int
     hidden: int
     width: int
+    activation: str = "silu"
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
-            raise BenchError(f"unknown precision {self.precision!r}; use {', '.join(PRECISIONS)}")
+            raise InputError(f"unknown precision {self.precision!r}; use {', '.join(PRECISIONS)}")
         if self.top_k > self.experts:
-            raise BenchError(f"K = {self.top_k} is more than E = {self.experts}; lower K")
+            raise InputError(f"K = {self.top_k} is more than E = {self.experts}; lower K")
         if self.precision == "fp8-block" and self.block < 32:
-            raise BenchError(
+            raise InputError(
                 f"block scales need D and F in multiples of 32, got {self.hidden} and "
                 f"{self.width}; change the shape or the TP size"
             )
@@ -42,16 +41,25 @@ class Case:
         return self.top_k == 1
 
     @property
+    def gated(self) -> bool:
+        return self.activation != "relu2"
+
+    @property
+    def up_rows(self) -> int:
+        """The rows of an expert's first matrix."""
+        return self.width * (1 + self.gated)
+
+    @property
     def block(self) -> int:
         """The edge of a scale block. Engines refine it where tensor parallelism splits one."""
         return math.gcd(128, self.hidden, self.width)
 
     @property
     def expert_bytes(self) -> int:
-        return 3 * self.hidden * self.width * (2 if self.precision == "bf16" else 1)
+        return self.hidden * (self.up_rows + self.width) * (2 if self.precision == "bf16" else 1)
 
     def flops(self, tokens: int) -> int:
-        return 6 * self.hidden * self.width * self.top_k * tokens
+        return 2 * self.hidden * (self.up_rows + self.width) * self.top_k * tokens
 
 
 PRESETS = {
@@ -72,19 +80,20 @@ def presets(prefixes: list[str]) -> list[Case]:
     """The presets whose names start with any of `prefixes`."""
     for prefix in prefixes:
         if not any(name.startswith(prefix) for name in PRESETS):
-            raise BenchError(f"no preset starts with {prefix!r}; use {', '.join(PRESETS)}")
+            raise InputError(f"no preset starts with {prefix!r}; use {', '.join(PRESETS)}")
     return [case for name, case in PRESETS.items() if name.startswith(tuple(prefixes))]
 
 
 def from_shape(shape: str, precision: str) -> Case:
     sizes = positive_integers("--shape", shape)
     if len(sizes) != 4:
-        raise BenchError(f"--shape takes E,K,D,F, such as 128,8,2048,768; got {shape!r}")
-    return Case("E{}-K{}-D{}-F{}".format(*sizes), precision, *sizes)
+        raise InputError(f"--shape takes E,K,D,F, such as 128,8,2048,768; got {shape!r}")
+    experts, top_k, hidden, width = sizes
+    return Case("E{}-K{}-D{}-F{}".format(*sizes), precision, experts, top_k, hidden, width)
 
 
 def positive_integers(option: str, text: str) -> list[int]:
     parts = [part.strip() for part in text.split(",")]
     if not all(part.isdecimal() and int(part) > 0 for part in parts):
-        raise BenchError(f"{option} takes positive integers with commas between, got {text!r}")
+        raise InputError(f"{option} takes positive integers with commas between, got {text!r}")
     return [int(part) for part in parts]

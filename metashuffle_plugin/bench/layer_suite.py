@@ -8,7 +8,7 @@ import torch
 import metashuffle_kernels as ms
 from metashuffle_plugin.bench import machine, operands, timing
 from metashuffle_plugin.bench.cases import Case
-from metashuffle_plugin.bench.peers import PEERS
+from metashuffle_plugin.bench.peers import PEERS, ours
 from metashuffle_plugin.bench.results import BASELINES, Cell, Outcome
 
 _ROUTINGS = 8
@@ -38,6 +38,10 @@ class LayerBench:
         self._case, self._peers, self._faults = case, peers, faults
         self._source = operands.Source(device)
         self._weights: ms.ExpertWeights = self._source.weights(case)
+
+    def provider(self) -> str:
+        """The provider that serves our layer, once that has been measured."""
+        return ours(self._case, self._weights).provider
 
     def measure(self, tokens: int, skew: float, rates: dict[str, float]) -> Cell:
         case, source, fp8 = self._case, self._source, self._case.precision != "bf16"

@@ -7,9 +7,9 @@ from importlib import metadata
 
 import torch
 
-from metashuffle_plugin.bench.cases import BenchError
 from metashuffle_plugin.bench.operands import Source
 from metashuffle_plugin.bench.timing import Call, Rotation
+from metashuffle_plugin.input_error import InputError
 
 _PACKAGES = ("metashuffle", "torch", "triton", "vllm", "fbgemm-gpu-genai")
 
@@ -18,7 +18,7 @@ def pick_device(cpu: bool) -> torch.device:
     if cpu:
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        raise BenchError("no CUDA GPU found; use a machine with one, or try a --shape with --cpu")
+        raise InputError("no CUDA GPU found; use a machine with one, or try a --shape with --cpu")
     return torch.device("cuda", torch.cuda.current_device())
 
 

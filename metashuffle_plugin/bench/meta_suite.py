@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 import metashuffle_kernels as ms
+from metashuffle_kernels.providers import fbgemm_wheel
 from metashuffle_plugin.bench import machine, operands, peers, timing
 from metashuffle_plugin.bench.cases import PRESETS, Case
 from metashuffle_plugin.bench.layer_suite import BF16_TOLERANCE
@@ -99,7 +100,7 @@ class MetaBench:
             routed, shared = sets[index]
             logits = (x.float() @ router.float().T).unsqueeze(0)
             expected = operands.reference(case, routed, x, logits)[0]
-            expected += operands.expert_output(x.float(), shared, 0)
+            expected += operands.expert_output(dense, x.float(), shared, 0)
             return operands.row_error(output, expected)
 
         calls = [partial(forward, *weights) for weights in sets]
@@ -137,7 +138,7 @@ class MetaBench:
         def fbgemm_calls() -> list[timing.Call]:
             if absence := peers.PEERS["fbgemm"].absence(device):
                 raise timing.Skip(absence)
-            return calls(peers.fbgemm.kernels().index_shuffling)
+            return calls(fbgemm_wheel.kernels().index_shuffling)
 
         builders = {
             OURS: lambda: calls(ms.ops.index_shuffling),

@@ -1,132 +1,148 @@
-"""Read the shape and precision of a model's routed experts from its config.json."""
+"""Read a model's routed experts from its config.json. It describes them, and judges nothing."""
 
 import json
-import re
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from metashuffle_plugin.bench.cases import BenchError
+from metashuffle_plugin.bench import quantization
+from metashuffle_plugin.bench.quantization import Quantization, as_object
+from metashuffle_plugin.input_error import InputError
 
-_EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts")
-_SHARED = ("n_shared_experts", "shared_expert_intermediate_size", "shared_intermediate_size")
-_FOUR_BIT = re.compile(r"fp4|int4|w4a|awq")
-_SERVED = "use a BF16 or FP8 checkpoint"
+# The names that models give each field, the more specific ones first.
+_EXPERTS = ("n_routed_experts", "moe_num_experts", "num_local_experts", "num_experts")
+_TOP_K = ("top_k_experts", "moe_k", "moe_topk", "moe_top_k", "num_experts_per_token")
+_WIDTH = ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size")
+_ACTIVATION = ("mlp_hidden_act", "hidden_activation", "hidden_act")
+_SHARED = (
+    *("n_shared_experts", "num_shared_experts", "moe_num_shared_experts"),
+    *("shared_expert_intermediate_size", "shared_intermediate_size"),
+)
+_NESTED = ("text_config", "llm_config", "language_config", "thinker_config")
+_ACTIVATION_NAMES = {"swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+
+_MAX_BYTES = 2**26
 
 
 @dataclass(frozen=True)
 class ModelExperts:
-    """The routed experts on one tensor-parallel rank. `precision` is one of `cases.PRECISIONS`."""
+    """The routed experts. `experts` counts all ranks, and the `local_` sizes one."""
 
     model_type: str
     experts: int
     top_k: int
     hidden: int
     width: int
-    precision: str
+    local_experts: int
+    local_width: int
     dtype: str
-    static_activations: bool
-    grouped_router: bool
+    quantization: Quantization | None
+    activation: str
+    biased_router: bool
     shared_expert: bool
 
 
-def read(path: Path, tp: int = 1) -> ModelExperts:
-    """`path` is a config.json or its folder. Raises BenchError if we cannot run the model."""
+def read(path: Path, tp: int = 1, ep: int = 1) -> ModelExperts:
+    """`path` is a config.json or its folder. Of the `tp` ranks, `ep` hold different experts."""
     path = path / "config.json" if path.is_dir() else path
     try:
-        outer = json.loads(path.read_bytes())  # From bytes, so that a byte-order mark is skipped.
+        if path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"{path} is too large for a config.json; pass the model's folder")
+        config = _load(path)
+        # ModelOpt keeps its scheme in a file of its own.
+        if (beside := path.with_name("hf_quant_config.json")).is_file():
+            config.setdefault("quantization_config", _load(beside).get("quantization"))
     except OSError as error:
-        raise BenchError(f"cannot read {path}: {error.strerror}; check the path") from None
-    except ValueError as error:
-        raise BenchError(f"{path} is not valid JSON ({error}); fetch it again") from None
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+    for key in _NESTED * 2:
+        if isinstance(inner := config.get(key), dict):
+            config = config | {name: value for name, value in inner.items() if value is not None}
+    return _describe(config, tp, ep)
+
+
+def _load(path: Path) -> dict[str, Any]:
     try:
-        config = _object(outer, "the top level")
-        return _describe(config | _object(config.get("text_config") or {}, "text_config"), tp)
-    except BenchError as error:
-        raise BenchError(f"{path}: {error}") from None
+        content = json.loads(path.read_bytes())  # From bytes, so that a byte-order mark is skipped.
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}); fetch it again") from None
+    return as_object(content, f"the top level of {path}")
 
 
-def _describe(config: dict[str, Any], tp: int) -> ModelExperts:
-    model_type = str(config.get("model_type", "model"))
+def _describe(config: dict[str, Any], tp: int, ep: int) -> ModelExperts:
+    if not isinstance(model_type := config.get("model_type"), str):
+        raise InputError("the file has no model_type; pass a model's config.json")
     if not any(config.get(key) for key in _EXPERTS):
-        raise BenchError(f"this {model_type} is dense, with no routed experts; pick an MoE model")
-    quantization = _object(config.get("quantization_config") or {}, "quantization_config")
-    precision, static = _precision(quantization)
-    activation = "clamped SwiGLU" if model_type == "gpt_oss" else config.get("hidden_act", "silu")
-    if activation not in ("silu", "swish"):
-        raise BenchError(f"its experts use {activation}; pick a model with plain SwiGLU")
-    width = _size(config, "moe_intermediate_size", "intermediate_size")
-    if tp < 1 or width % tp:
-        sizes = ", ".join(str(size) for size in range(1, 17) if width % size == 0)
-        raise BenchError(f"TP {tp} does not divide the expert width {width}; use one of {sizes}")
+        if unknown := [key for key in config if "expert" in key and config[key]]:
+            raise InputError(f"{model_type} has {unknown[0]}, but none of {', '.join(_EXPERTS)}")
+        raise InputError(f"this {model_type} is dense, with no routed experts; pick an MoE model")
+    experts, width = _size(config, *_EXPERTS), _size(config, *_WIDTH)
+    heads = _size(config, "num_attention_heads") if "num_attention_heads" in config else 0
+    shards = _width_shards(experts, width, heads, tp, ep)
     return ModelExperts(
         model_type=model_type,
-        experts=_size(config, *_EXPERTS),
-        top_k=_size(config, "num_experts_per_tok"),
-        hidden=_size(config, "hidden_size"),
-        width=width // tp,
-        precision=precision,
+        experts=experts,
+        top_k=_size(config, *_TOP_K, "num_experts_per_tok"),
+        hidden=_size(config, "moe_latent_size", "hidden_size"),
+        width=width,
+        local_experts=experts // ep,
+        local_width=width // shards,
         dtype=str(config.get("dtype") or config.get("torch_dtype") or "bfloat16"),
-        static_activations=static,
-        grouped_router=bool(config.get("n_group")),
+        quantization=_quantization(config, width // shards if shards > 1 else 0),
+        activation=_activation(config),
+        biased_router=bool(config.get("n_group")) or config.get("scoring_func") == "sigmoid",
         shared_expert=model_type.startswith("llama4") or any(config.get(key) for key in _SHARED),
     )
 
 
-def _precision(quantization: dict[str, Any]) -> tuple[str, bool]:
-    """The precision, and whether the activations' scales are static."""
-    if not quantization:
-        return "bf16", False
-    method = str(quantization.get("quant_method"))
-    algorithm = str(quantization.get("quant_algo", method)).lower()
-    if _FOUR_BIT.search(algorithm) or quantization.get("bits") == 4:
-        raise BenchError(f"its weights are 4-bit ({algorithm}); {_SERVED}")
-    if method == "fp8":
-        block = quantization.get("weight_block_size")
-        static = quantization.get("activation_scheme") == "static"
-        return _blocks(block) if block else "fp8-tensor", static
-    if method == "modelopt" and algorithm == "fp8":
-        return "fp8-tensor", True
-    if method == "fbgemm_fp8":
-        return "fp8-row", False
-    if method == "compressed-tensors":
-        groups = _object(quantization.get("config_groups"), "config_groups").values()
-        schemes = {_compressed(_object(group, "each of config_groups")) for group in groups}
-        if len(schemes) == 1:
-            return schemes.pop()
-        raise BenchError(f"it has {len(schemes)} quantisation schemes, not one; {_SERVED}")
-    raise BenchError(f"its weights are quantised by {algorithm}; {_SERVED}")
+def _width_shards(experts: int, width: int, heads: int, tp: int, ep: int) -> int:
+    """The pieces into which each expert is cut. More EP than TP implies data parallelism."""
+
+    def one_of(*sizes: int) -> str:
+        return ", ".join(str(n) for n in range(1, 33) if all(size % n == 0 for size in sizes))
+
+    for option, size in (("--tp", tp), ("--ep", ep)):
+        if size < 1:
+            raise InputError(f"{option} must be 1 or more, got {size}")
+    if experts % ep:
+        raise InputError(f"EP {ep} does not divide the {experts} experts; use {one_of(experts)}")
+    if tp % ep and ep % tp:
+        raise InputError(f"neither of TP {tp} and EP {ep} divides the other; make them equal")
+    shards, fix = max(1, tp // ep), f"use TP {one_of(width * ep, heads)}"
+    if width % shards:
+        layout = f"TP {tp}" if ep == 1 else f"TP {tp} over EP {ep}"
+        raise InputError(f"{layout} does not divide the expert width {width}; {fix}")
+    if heads % tp:
+        raise InputError(f"TP {tp} does not divide the {heads} attention heads; {fix}")
+    return shards
 
 
-def _compressed(group: dict[str, Any]) -> tuple[str, bool]:
-    weights = _object(group.get("weights"), "a config group's weights")
-    bits, kind, strategy = (weights.get(key) for key in ("num_bits", "type", "strategy"))
-    if (bits, kind) != (8, "float"):
-        raise BenchError(f"its weights are {bits}-bit ({kind}); {_SERVED}")
-    if not group.get("input_activations"):
-        raise BenchError(f"its weights are FP8 but its activations are not; {_SERVED}")
-    static = not _object(group["input_activations"], "input_activations").get("dynamic")
-    if strategy == "block":
-        return _blocks(weights.get("block_structure")), static
-    if strategy in ("tensor", "channel"):
-        return "fp8-tensor" if strategy == "tensor" else "fp8-row", static
-    raise BenchError(f"its FP8 scales are per {strategy}; use tensor, channel or block scales")
+def _quantization(config: dict[str, Any], shard_width: int) -> Quantization | None:
+    """Where a shard ends inside a scale block, the engines refine the blocks."""
+    fields = config.get("quantization_config") or config.get("compression_config")
+    if not fields:
+        return None
+    scheme = quantization.parse(as_object(fields, "quantization_config"))
+    if config.get("expert_dtype") == "fp4":  # DeepSeek-V4 has FP8 in its other layers only.
+        return quantization.parse({"quant_method": "fp4"})
+    if scheme.block is None:
+        return scheme
+    rows, columns = scheme.block
+    return replace(scheme, block=(math.gcd(rows, shard_width), math.gcd(columns, shard_width)))
 
 
-def _blocks(shape: object) -> str:
-    if shape != [128, 128]:
-        raise BenchError(f"its FP8 blocks are {shape}; use a checkpoint with [128, 128]")
-    return "fp8-block"
+def _activation(config: dict[str, Any]) -> str:
+    if config["model_type"] == "gpt_oss" or config.get("swiglu_alpha") not in (None, 1):
+        return "swigluoai"
+    name = str(next((config[key] for key in _ACTIVATION if config.get(key)), "silu"))
+    return _ACTIVATION_NAMES.get(name, name)
 
 
 def _size(config: dict[str, Any], *keys: str) -> int:
     key = next((key for key in keys if config.get(key)), keys[-1])
-    if type(value := config.get(key)) is not int or value < 1:
-        raise BenchError(f"{key} must be a positive integer, got {value!r}; correct the file")
-    return value
-
-
-def _object(value: object, name: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise BenchError(f"{name} must be a JSON object; correct the file")
+    value = config.get(key)
+    if isinstance(value, list) and value and all(item == value[0] for item in value):
+        value = value[0]  # One for each layer.
+    if type(value) is not int or value < 1:
+        raise InputError(f"{key} must be a positive integer, got {value!r}; correct the file")
     return value

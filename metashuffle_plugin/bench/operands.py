@@ -1,7 +1,7 @@
 """Seeded weights, inputs and routings, and the float32 result that they should give."""
 
 import torch
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
 import metashuffle_kernels as ms
 from metashuffle_kernels.limits import FP8, FP8_MAX
@@ -32,10 +32,10 @@ class Source:
         return (0.6 + 0.8 * self.uniform(*shape)) / _FP8_SPREAD
 
     def weights(self, case: Case) -> ms.ExpertWeights:
-        w13, w13_scale = self._matrices(case, 2 * case.width, case.hidden)
+        w13, w13_scale = self._matrices(case, case.up_rows, case.hidden)
         w2, w2_scale = self._matrices(case, case.hidden, case.width)
         block = (case.block, case.block) if case.precision == "fp8-block" else None
-        return ms.ExpertWeights(w13, w2, w13_scale, w2_scale, block_shape=block)
+        return ms.ExpertWeights(w13, w2, w13_scale, w2_scale, block_shape=block, gated=case.gated)
 
     def logits(
         self, count: int, tokens: int, experts: int, top_k: int, skew: float
@@ -90,14 +90,20 @@ def route(case: Case, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]
     return best.float().softmax(-1), ids
 
 
-def swiglu(x: torch.Tensor) -> torch.Tensor:
+def activate(case: Case, x: torch.Tensor) -> torch.Tensor:
+    if case.activation == "relu2":
+        return x.relu().square()
     gate, up = x.chunk(2, -1)
-    return silu(gate) * up
+    if case.activation == "silu":
+        return silu(gate) * up
+    return gelu(gate, approximate={"gelu": "none", "gelu_tanh": "tanh"}[case.activation]) * up
 
 
-def expert_output(x: torch.Tensor, weights: ms.ExpertWeights, expert: int) -> torch.Tensor:
+def expert_output(
+    case: Case, x: torch.Tensor, weights: ms.ExpertWeights, expert: int
+) -> torch.Tensor:
     """[T, D] float32, from float32 `x`."""
-    inner = swiglu(x @ dequantized(weights.w13, weights.w13_scale, expert).T)
+    inner = activate(case, x @ dequantized(weights.w13, weights.w13_scale, expert).T)
     return inner @ dequantized(weights.w2, weights.w2_scale, expert).T
 
 
@@ -111,9 +117,9 @@ def reference(
         rows, slots = torch.where(ids == expert)
         score, inputs = scores[rows, slots].unsqueeze(1), x[rows % len(x)].float()
         if case.llama4:
-            out[rows] += expert_output(inputs * score, weights, expert)
+            out[rows] += expert_output(case, inputs * score, weights, expert)
         else:
-            out[rows] += expert_output(inputs, weights, expert) * score
+            out[rows] += expert_output(case, inputs, weights, expert) * score
     return out.view(len(logits), *x.shape)
 
 

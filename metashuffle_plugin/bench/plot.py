@@ -8,11 +8,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from metashuffle_plugin.bench.results import BASELINES, OURS, Cell, Results
+from metashuffle_plugin.bench.results import BASELINES, INVARIANT, OURS, Cell, Results
 
 _OUR_COLOR, _GREY = "#d1361f", "#666666"
 _PEERS = {
     OURS: ("MetaShuffle", _OUR_COLOR),
+    INVARIANT: ("MetaShuffle, batch-invariant", "#f09a7e"),
     "vllm-triton": ("vLLM Triton", "#1f6fb2"),
     "vllm-tma": ("vLLM Triton, TMA", "#62b8e0"),
     "vllm-cutlass": ("vLLM CUTLASS", "#8a6bbe"),
@@ -47,7 +48,7 @@ def _layers(results: Results) -> Figure:
         _means(figure.add_subplot(rows, columns, panels), means)
     handles = [lines[label] for label, _ in _PEERS.values() if label in lines]
     if handles:
-        across = len(handles) if columns == _COLUMNS else 4
+        across = min(len(handles), 8) if columns == _COLUMNS else 4
         figure.legend(handles=handles, loc="outside lower center", ncols=across, frameon=False)
     return figure
 

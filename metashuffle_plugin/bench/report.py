@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
-from metashuffle_plugin.bench.results import OURS, Cell, Outcome, Results
+from metashuffle_plugin.bench.results import INVARIANT, OURS, Cell, Outcome, Results
 
 _NONE = "-"
 _RATE_NAMES = {"read_tbps": "TB/s read", "bf16_tflops": "TFLOP/s in BF16", "fp8_tflops": "in FP8"}
@@ -20,9 +20,23 @@ class Table(NamedTuple):
 
 
 def show(results: Results) -> None:
+    _show(results, _tables(results))
+
+
+def show_errors_and_times(results: Results) -> None:
+    names = results.timed_layers()
+    rows = [
+        _where(cell) + [_number(cell.outcomes[name].error, ".2%") for name in names]
+        for cell in results.cells
+    ]
+    errors = Table("Error of the worst row, from float32", ["case", "T", *names], rows)
+    _show(results, [errors, _times(results)])
+
+
+def _show(results: Results, tables: list[Table]) -> None:
     console = Console(markup=False, highlight=False)
     print(_heading(results))
-    for title, header, rows in _tables(results):
+    for title, header, rows in tables:
         table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for index, name in enumerate(header):
             table.add_column(name, justify="right" if index else "left", no_wrap=True)
@@ -58,7 +72,7 @@ def _tables(results: Results) -> list[Table]:
     if results.suite == "meta":
         tables = [_meta_figures(results), _meta_shuffling(results)]
     else:
-        tables = [_times(results), _memory(results), _means(results)]
+        tables = [_times(results), _memory(results), _invariance(results), _means(results)]
     return [table for table in tables if table.rows]
 
 
@@ -76,15 +90,25 @@ def _times(results: Results) -> Table:
 
 def _memory(results: Results) -> Table:
     def mebibytes(outcome: Outcome) -> str:
-        return _NONE if outcome.peak_bytes is None else f"{outcome.peak_bytes / 2**20:,.1f}"
+        return _NONE if outcome.peak_bytes is None else f"{outcome.peak_bytes / 2**20:,.2f}"
 
-    names, tokens = results.timed_layers(), max((cell.tokens for cell in results.cells), default=0)
+    names = results.timed_layers()
     rows = [
-        [cell.case, *(mebibytes(cell.outcomes[name]) for name in names)]
+        [*_where(cell), *(mebibytes(cell.outcomes[name]) for name in names)]
         for cell in results.cells
-        if cell.tokens == tokens and cell.outcomes[OURS].peak_bytes is not None
+        if cell.outcomes[OURS].peak_bytes is not None
     ]
-    return Table(f"Peak extra memory in MiB at T = {tokens:,}", ["case", *names], rows)
+    return Table("Peak extra memory in MiB", ["case", "T", *names], rows)
+
+
+def _invariance(results: Results) -> Table:
+    rows: dict[str, list[str]] = defaultdict(list)
+    cells = [cell for cell in results.cells if INVARIANT in cell.outcomes]
+    for cell in cells:
+        rows[cell.case].append(_over_ours(cell, cell.us(INVARIANT)))
+    header = ["T", *dict.fromkeys(f"{cell.tokens:,}" for cell in cells)]
+    title = "Time in the batch-invariant mode / in the default one"
+    return Table(title, header, [[case, *ratios] for case, ratios in rows.items()])
 
 
 def _means(results: Results) -> Table:
@@ -141,7 +165,14 @@ def _notes(results: Results) -> list[str]:
     cut = (
         [] if results.finished else ["This run was cut off; these are the cells that it finished."]
     )
-    return cut + results.notes + [f"{why} ({listed(cells)})." for why, cells in places.items()]
+    providers = sorted({case["provider"] for case in results.cases if "provider" in case})
+    served = [f"Our provider: {', '.join(providers)}."] if providers else []
+    return (
+        cut
+        + served
+        + results.notes
+        + [f"{why} ({listed(cells)})." for why, cells in places.items()]
+    )
 
 
 def _where(cell: Cell) -> list[str]:

@@ -6,9 +6,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from metashuffle_plugin.bench.cases import BenchError
+from metashuffle_plugin.input_error import InputError
 
 OURS = "metashuffle"
+# Our layer in its batch-invariant mode.
+INVARIANT = "batch-invariant"
 # The layers that MetaShuffling replaces. They are shown, but are not candidates for the best peer.
 BASELINES = ("padding", "slicing")
 
@@ -42,7 +44,8 @@ class Cell:
 
     def speedup(self) -> float | None:
         """The best peer's time over ours."""
-        peers = [us for name in self.outcomes.keys() - {OURS, *BASELINES} if (us := self.us(name))]
+        names = self.outcomes.keys() - {OURS, INVARIANT, *BASELINES}
+        peers = [us for name in names if (us := self.us(name))]
         ours = self.us(OURS)
         return min(peers) / ours if peers and ours else None
 
@@ -78,7 +81,11 @@ class Results:
         return {tokens: statistics.geometric_mean(v) for tokens, v in self.speedups().items()}
 
     def our_failures(self) -> list[Cell]:
-        return [cell for cell in self.cells if cell.outcomes[OURS].status != "ok"]
+        return [
+            cell
+            for cell in self.cells
+            if not all(cell.us(name) for name in cell.outcomes.keys() & {OURS, INVARIANT})
+        ]
 
     def save(self, path: Path) -> None:
         """Replace the file in one step, so that a run that is killed leaves valid JSON."""
@@ -94,6 +101,6 @@ class Results:
                 cell["outcomes"] = {name: Outcome(**o) for name, o in cell["outcomes"].items()}
             return cls(**saved | {"cells": [Cell(**cell) for cell in saved["cells"]]})
         except OSError as error:
-            raise BenchError(f"cannot read {path}: {error.strerror}; check the path") from None
+            raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
         except (ValueError, KeyError, TypeError, AttributeError):
-            raise BenchError(f"{path} holds no results; pass a file that --json wrote") from None
+            raise InputError(f"{path} holds no results; pass a file that bench wrote") from None

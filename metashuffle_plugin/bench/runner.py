@@ -1,5 +1,7 @@
 """Run a suite, show its progress, and save the results after every cell."""
 
+import shlex
+import sys
 from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
@@ -11,13 +13,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from metashuffle_kernels import support
 from metashuffle_kernels.limits import FP8, MAX_TOKENS
 from metashuffle_plugin.bench import layer_suite, machine, meta_suite, peers, timing, trials
-from metashuffle_plugin.bench.cases import BenchError, Case
-from metashuffle_plugin.bench.results import Cell, Results
+from metashuffle_plugin.bench.cases import Case
+from metashuffle_plugin.bench.results import INVARIANT, OURS, Cell, Results
+from metashuffle_plugin.input_error import InputError
 
 
 class Runner:
-    def __init__(self, cpu: bool, command: str, path: Path) -> None:
-        self._device, self._command, self._path = machine.pick_device(cpu), command, path
+    def __init__(self, cpu: bool, path: Path | None) -> None:
+        self._device, self._path = machine.pick_device(cpu), path
         columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
         self._progress = Progress(*columns, console=Console(stderr=True), transient=True)
 
@@ -25,25 +28,33 @@ class Runner:
         self,
         cases: list[Case],
         tokens: list[int],
-        skew: float,
-        requested: list[str] | None,
         notes: list[str],
+        requested: list[str] | None,
+        *,
+        skew: float = 0.0,
+        invariant: bool = False,
+        warm: bool = False,
     ) -> Results:
-        names, absences = peers.choose(requested, self._device)
+        """`requested` names the peers. If they are `warm`, only our layers get trial runs."""
+        names, absences = peers.choose(requested, invariant, self._device)
         if max(tokens) > MAX_TOKENS:
-            raise BenchError(f"--tokens has {max(tokens)}; use at most {MAX_TOKENS}")
+            raise InputError(f"--tokens has {max(tokens)}; use at most {MAX_TOKENS}")
         for case in cases:
             self._check(case)
         with self._progress as progress:
-            faults = self._faults(names, cases, tokens)
+            tried = [name for name in names if not warm or name in (OURS, INVARIANT)]
+            faults = self._faults(tried, cases, tokens, any("vllm" in name for name in names))
             results = self._start("layer", f"{layer_suite.METHOD} The routing's skew is {skew:g}.")
             results.notes, results.cases = notes + absences, [asdict(case) for case in cases]
             task = progress.add_task("", total=len(cases) * len(tokens))
-            for case in cases:
+            for case, saved in zip(cases, results.cases, strict=True):
                 bench = layer_suite.LayerBench(case, names, faults[case], self._device)
                 for count in tokens:
                     progress.update(task, description=f"{case.label}, T={count}")
-                    self._record(results, bench.measure(count, skew, results.rates))
+                    cell = bench.measure(count, skew, results.rates)
+                    if cell.us(OURS):
+                        saved["provider"] = bench.provider()
+                    self._record(results, cell)
                     progress.advance(task)
         return self._finish(results)
 
@@ -67,38 +78,42 @@ class Runner:
             dtype=torch.bfloat16,
             weight_dtype=torch.bfloat16 if case.precision == "bf16" else FP8,
             device=self._device,
+            activation=case.activation,
         )
         if refusal:
-            raise BenchError(f"cannot run {case.label}: {refusal}")
+            raise InputError(f"cannot run {case.label}: {refusal}")
         if self._device.type == "cuda":
             needed, free = case.experts * case.expert_bytes, torch.cuda.mem_get_info()[0]
             if needed > free / 2:
-                raise BenchError(
+                raise InputError(
                     f"the weights of {case.label} take {needed / 2**30:.0f} GiB, over half of the "
                     f"{free / 2**30:.0f} GiB that are free; raise --tp or pick a smaller shape"
                 )
 
     def _faults(
-        self, names: list[str], cases: list[Case], tokens: list[int]
+        self, names: list[str], cases: list[Case], tokens: list[int], with_vllm: bool
     ) -> dict[Case, dict[str, str]]:
         faults: dict[Case, dict[str, str]] = defaultdict(dict)
         if self._device.type == "cuda":
             planned = trials.plan(names, cases, tokens)
             self._say(f"Compiling kernels in {len(planned)} trial runs.")
-            ended = self._progress.track(trials.run(planned), len(planned), description="compiling")
-            for trial, fault in ended:
-                if fault:
-                    faults[trial.case][trial.peer] = fault
+            with trials.running(planned) as ended:
+                if with_vllm:
+                    peers.vllm.load()
+                for trial, fault in self._progress.track(ended, len(planned), description="trials"):
+                    if fault:
+                        faults[trial.case][trial.peer] = fault
         return faults
 
     def _start(self, suite: str, method: str) -> Results:
         clock = timing.GPU_METHOD if self._device.type == "cuda" else timing.CPU_METHOD
         card, rates = machine.card(self._device), machine.measure_rates(self._device)
-        return Results(suite, self._command, card, machine.versions(), rates, f"{method} {clock}")
+        command = shlex.join(["metashuffle", *sys.argv[1:]])
+        return Results(suite, command, card, machine.versions(), rates, f"{method} {clock}")
 
     def _record(self, results: Results, cell: Cell) -> None:
         results.cells.append(cell)
-        results.save(self._path)
+        self._save(results)
         times = ", ".join(
             f"{name} {outcome.us:.1f} µs" if outcome.us else f"{name} {outcome.status.upper()}"
             for name, outcome in cell.outcomes.items()
@@ -108,8 +123,12 @@ class Runner:
 
     def _finish(self, results: Results) -> Results:
         results.finished = True
-        results.save(self._path)
+        self._save(results)
         return results
+
+    def _save(self, results: Results) -> None:
+        if self._path is not None:
+            results.save(self._path)
 
     def _say(self, line: str) -> None:
         self._progress.console.print(line, markup=False, highlight=False, soft_wrap=True)

@@ -16,7 +16,7 @@ Build = Callable[[], Sequence[Call]]
 
 _ROUNDS = 4
 _MAX_REPEATS = 12
-_TURN_US = 100_000
+_TURN_US = 40_000
 
 GPU_METHOD = (
     "The calls of a rotation are captured in one CUDA graph, with a one-element kernel before "
@@ -84,7 +84,7 @@ class Rotation:
         if self._device.type != "cuda":
             return 1
         replay_us = self.time(1)[0] * len(self._calls)
-        return max(1, min(_MAX_REPEATS, round(_TURN_US / replay_us)))
+        return max(2, min(_MAX_REPEATS, round(_TURN_US / replay_us)))
 
     def _replay(self) -> None:
         if self._graph is None:

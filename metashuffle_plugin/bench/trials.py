@@ -45,16 +45,16 @@ def plan(peers: list[str], cases: list[Case], tokens: list[int]) -> list[Trial]:
     return sorted(trials, key=lambda trial: trial.peer != "fbgemm")
 
 
-def run(trials: list[Trial]) -> Iterator[tuple[Trial, str | None]]:
-    """Yield each trial as it ends, with its fault if it had one."""
+@contextlib.contextmanager
+def running(trials: list[Trial]) -> Iterator[Iterator[tuple[Trial, str | None]]]:
+    """Start the trials. The iterator gives each as it ends, with its fault if it had one."""
     largest = max(trial.case.experts * trial.case.expert_bytes for trial in trials)
     fitting = torch.cuda.mem_get_info()[0] // (largest + _SCRATCH_BYTES)
     processes = max(1, min(_MAX_PROCESSES, len(os.sched_getaffinity(0)), fitting))
     pool = ThreadPoolExecutor(processes)
     try:
         pending = {pool.submit(fault_of, trial, "cuda"): trial for trial in trials}
-        for future in as_completed(pending):
-            yield pending[future], future.result()
+        yield ((pending[future], future.result()) for future in as_completed(pending))
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 
 import torch
 
 import metashuffle_kernels as ms
-from metashuffle_plugin.bench.cases import BenchError, Case
+from metashuffle_kernels.providers import fbgemm_wheel
+from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.peers import fbgemm, pytorch, vllm
-from metashuffle_plugin.bench.peers.base import Builder, Layer
-from metashuffle_plugin.bench.results import OURS
+from metashuffle_plugin.bench.peers.base import Builder
+from metashuffle_plugin.bench.results import INVARIANT, OURS
+from metashuffle_plugin.input_error import InputError
 
 
 def routing(case: Case) -> ms.Routing:
@@ -19,8 +22,18 @@ def routing(case: Case) -> ms.Routing:
     return ms.Routing(case.top_k, renormalize=True)
 
 
-def _ours(case: Case, weights: ms.ExpertWeights) -> Layer:
-    return ms.MoELayer(weights, routing(case), dtype=torch.bfloat16)
+def ours(case: Case, weights: ms.ExpertWeights, batch_invariant: bool = False) -> ms.MoELayer:
+    return ms.MoELayer(
+        weights,
+        routing(case),
+        dtype=torch.bfloat16,
+        activation=ms.Activation(case.activation),
+        batch_invariant=batch_invariant,
+    )
+
+
+def _vllm_missing() -> str | None:
+    return None if find_spec("vllm") else "it is not installed; pip install 'metashuffle[vllm]'"
 
 
 @dataclass(frozen=True)
@@ -30,48 +43,48 @@ class Peer:
     Attributes:
         build: makes the layer for a case.
         refusal: why the layer does not apply to a case, or None.
-        extra: the GPU library that it needs, by the name of our extra that installs it.
+        missing: if it needs a GPU library, why that cannot be used, or None.
         compiles: its kernels are built on first use.
         eager: it waits for the GPU, and so cannot be captured in a graph.
     """
 
     build: Builder
     refusal: Callable[[Case], str | None] = lambda _: None
-    extra: str | None = None
+    missing: Callable[[], str | None] | None = None
     compiles: bool = False
     eager: bool = False
 
     def absence(self, device: torch.device) -> str | None:
         """Why it cannot run on this machine, or None."""
-        if self.extra is None:
+        if self.missing is None:
             return None
-        if find_spec(_MODULES[self.extra]) is None:
-            return f"it is not installed (pip install 'metashuffle[{self.extra}]')"
-        return None if device.type == "cuda" else "it needs a GPU"
+        return self.missing() if device.type == "cuda" else "it needs a GPU"
 
-
-_MODULES = {"vllm": "vllm", "fbgemm": "fbgemm_gpu"}
 
 PEERS = {
-    OURS: Peer(_ours, compiles=True),
-    "vllm-triton": Peer(vllm.triton, extra="vllm", compiles=True),
-    "vllm-tma": Peer(vllm.triton_tma, vllm.tma_refusal, extra="vllm", compiles=True),
-    "vllm-cutlass": Peer(vllm.cutlass, vllm.cutlass_refusal, extra="vllm"),
-    "fbgemm": Peer(fbgemm.layer, fbgemm.refusal, extra="fbgemm", compiles=True),
+    OURS: Peer(ours, compiles=True),
+    INVARIANT: Peer(partial(ours, batch_invariant=True), compiles=True),
+    "vllm-triton": Peer(vllm.triton, missing=_vllm_missing, compiles=True),
+    "vllm-tma": Peer(vllm.triton_tma, vllm.tma_refusal, missing=_vllm_missing, compiles=True),
+    "vllm-cutlass": Peer(vllm.cutlass, vllm.cutlass_refusal, missing=_vllm_missing),
+    "fbgemm": Peer(fbgemm.layer, fbgemm.refusal, missing=fbgemm_wheel.refusal, compiles=True),
     "grouped-mm": Peer(pytorch.grouped_mm, pytorch.grouped_mm_refusal),
     "padding": Peer(pytorch.padding),
     "slicing": Peer(pytorch.slicing, eager=True),
 }
 
 
-def choose(requested: list[str] | None, device: torch.device) -> tuple[list[str], list[str]]:
+def choose(
+    requested: list[str] | None, invariant: bool, device: torch.device
+) -> tuple[list[str], list[str]]:
     """The names to run, ours first, and a note on each absent one. Those requested must run."""
     for name in requested or ():
         if name not in PEERS:
-            raise BenchError(f"unknown peer {name!r}; use {', '.join(PEERS)}")
+            raise InputError(f"unknown peer {name!r}; use {', '.join(PEERS)}")
         if absence := PEERS[name].absence(device):
-            raise BenchError(f"cannot run {name}: {absence}; or drop it from --peers")
-    wanted = [name for name in PEERS if requested is None or name in (OURS, *requested)]
+            raise InputError(f"cannot run {name}: {absence}; or drop it from --peers")
+    chosen = PEERS.keys() - {INVARIANT} if requested is None else {OURS, *requested}
+    wanted = [name for name in PEERS if name in chosen or (invariant and name == INVARIANT)]
     absent = {name: absence for name in wanted if (absence := PEERS[name].absence(device))}
     notes = [f"{name} is absent: {absence}." for name, absence in absent.items()]
     return [name for name in wanted if name not in absent], notes

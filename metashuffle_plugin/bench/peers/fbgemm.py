@@ -1,34 +1,29 @@
 """Meta's own MetaShuffling kernels, from FBGEMM GenAI."""
 
 from functools import partial
-from typing import Any
 from unittest.mock import patch
 
 import torch
 
 import metashuffle_kernels as ms
+from metashuffle_kernels.providers import fbgemm_wheel
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.peers.base import Layer
 
 
 def refusal(case: Case) -> str | None:
-    if case.llama4 and case.precision in ("bf16", "fp8-row"):
+    if case.llama4 and case.activation == "silu" and case.precision in ("bf16", "fp8-row"):
         return None
-    return "it takes Llama 4's top-1 routing, in BF16 or per-channel FP8"
-
-
-def kernels() -> Any:
-    from fbgemm_gpu.experimental.gen_ai import moe
-
-    return moe
+    return "it takes Llama 4's top-1 routing and SwiGLU, in BF16 or per-channel FP8"
 
 
 def layer(case: Case, weights: ms.ExpertWeights) -> Layer:
     from triton import testing
 
-    moe = kernels()
+    moe = fbgemm_wheel.kernels()
     w13, w2 = weights.w13.view(-1, case.hidden), weights.w2.view(-1, case.width)
-    # By default its autotuner spends 125 ms on each of up to 72 settings of each GEMM.
+    # By default its autotuner spends 125 ms on each of up to 72 settings of each GEMM. It still
+    # tries them all here, so that the peer is as fast as it can be.
     brief_benchmark = partial(testing.do_bench, warmup=1, rep=6)
 
     def forward(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,7 @@ import torch
 
 import metashuffle_kernels as ms
 from metashuffle_plugin.bench.cases import Case
-from metashuffle_plugin.bench.operands import dequantized, route, swiglu
+from metashuffle_plugin.bench.operands import activate, dequantized, route
 from metashuffle_plugin.bench.peers.base import Layer
 from metashuffle_plugin.bench.timing import Skip
 
@@ -23,7 +23,7 @@ def grouped_mm(case: Case, weights: ms.ExpertWeights) -> Layer:
 
     def experts(rows: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         ends = torch.searchsorted(ids, next_ids, out_int32=True)
-        inner = swiglu(torch._grouped_mm(rows, weights.w13.mT, offs=ends))
+        inner = activate(case, torch._grouped_mm(rows, weights.w13.mT, offs=ends))
         return torch._grouped_mm(inner, weights.w2.mT, offs=ends)
 
     return _on_sorted_rows(case, experts)
@@ -35,7 +35,9 @@ def slicing(case: Case, weights: ms.ExpertWeights) -> Layer:
 
     def experts(rows: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         slices = enumerate(rows.split(ids.bincount().tolist()))
-        return torch.cat([swiglu(part @ w13[e].T) @ w2[e].T for e, part in slices if len(part)])
+        return torch.cat(
+            [activate(case, part @ w13[e].T) @ w2[e].T for e, part in slices if len(part)]
+        )
 
     return _on_sorted_rows(case, experts)
 
@@ -56,7 +58,7 @@ def padding(case: Case, weights: ms.ExpertWeights) -> Layer:
         places = ids, tokens.unsqueeze(1)
         padded = x.new_zeros(case.experts, *x.shape)
         padded[places] = x.unsqueeze(1) * scores if case.llama4 else x.unsqueeze(1)
-        routes = (swiglu(padded @ w13.mT) @ w2.mT)[places]
+        routes = (activate(case, padded @ w13.mT) @ w2.mT)[places]
         return routes.squeeze(1) if case.llama4 else (routes * scores).sum(1)
 
     return layer

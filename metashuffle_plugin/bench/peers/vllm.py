@@ -1,5 +1,7 @@
 """vLLM's MoE kernels, each behind the router that vLLM gives it."""
 
+import contextlib
+import importlib
 from typing import Any
 from unittest.mock import patch
 
@@ -11,6 +13,12 @@ from metashuffle_plugin.bench.operands import route
 from metashuffle_plugin.bench.peers.base import Layer
 
 
+def load() -> None:
+    """Import the kernels, which takes ten seconds. If that fails, so will building a layer."""
+    with contextlib.suppress(Exception):
+        importlib.import_module("vllm.model_executor.layers.fused_moe.experts.triton_moe")
+
+
 def triton(case: Case, weights: ms.ExpertWeights) -> Layer:
     """What `--moe-backend triton` serves with, under vLLM's own tunings."""
     from vllm.model_executor.layers.fused_moe import config, modular_kernel
@@ -19,6 +27,7 @@ def triton(case: Case, weights: ms.ExpertWeights) -> Layer:
     from vllm.model_executor.layers.fused_moe.prepare_finalize import no_dp_ep
     from vllm.v1.worker import workspace
 
+    activation = MoEActivation(case.activation if case.gated else f"{case.activation}_no_mul")
     moe_config = config.FusedMoEConfig(
         num_experts=case.experts,
         experts_per_token=case.top_k,
@@ -26,7 +35,7 @@ def triton(case: Case, weights: ms.ExpertWeights) -> Layer:
         intermediate_size=case.width,
         num_local_experts=case.experts,
         num_logical_experts=case.experts,
-        activation=MoEActivation.SILU,
+        activation=activation,
         device=weights.w2.device,
         routing_method=config.RoutingMethodType.Default,
         moe_parallel_config=config.FusedMoEParallelConfig.make_no_parallel(),
@@ -57,7 +66,7 @@ def triton(case: Case, weights: ms.ExpertWeights) -> Layer:
                 w2=weights.w2,
                 topk_weights=scores,
                 topk_ids=ids,
-                activation=MoEActivation.SILU,
+                activation=activation,
                 global_num_experts=case.experts,
                 expert_map=None,
                 apply_router_weight_on_input=case.llama4,
@@ -86,7 +95,9 @@ def triton_tma(case: Case, weights: ms.ExpertWeights) -> Layer:
 
 
 def cutlass_refusal(case: Case) -> str | None:
-    return None if case.precision == "fp8-row" else "it takes per-channel FP8 only"
+    if case.precision == "fp8-row" and case.gated:
+        return None
+    return "it takes gated experts in per-channel FP8"
 
 
 def cutlass(case: Case, weights: ms.ExpertWeights) -> Layer:
@@ -106,7 +117,7 @@ def cutlass(case: Case, weights: ms.ExpertWeights) -> Layer:
         "ab_strides2": per_expert(case.width),
         "c_strides1": per_expert(2 * case.width),
         "c_strides2": per_expert(case.hidden),
-        "activation": MoEActivation.SILU,
+        "activation": MoEActivation(case.activation),
         "global_num_experts": case.experts,
         "per_act_token": True,
         "per_out_ch": True,

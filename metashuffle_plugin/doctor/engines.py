@@ -1,0 +1,115 @@
+"""Whether each host is installed, is supported, and takes the plugin."""
+
+import os
+import subprocess
+import sys
+from importlib import metadata
+from typing import NamedTuple
+
+from metashuffle_plugin.doctor.finding import Finding
+from metashuffle_plugin.doctor.system import installed, series
+from metashuffle_plugin.guard import NAME
+from metashuffle_plugin.sglang import hooks as sglang_hooks
+from metashuffle_plugin.vllm import hooks as vllm_hooks
+
+_TIMEOUT_SECONDS = 180
+
+
+class Engine(NamedTuple):
+    """A host.
+
+    Attributes:
+        distribution: its name on PyPI, which is also that of our extra.
+        supported: the first series that we support, and the first after it that we do not.
+        usage: how a user selects us.
+        probe: a program that fails unless the host takes our name.
+        group: the entry points from which it loads plugins.
+        allow_list: the variable that restricts them.
+    """
+
+    name: str
+    distribution: str
+    supported: tuple[tuple[int, ...], tuple[int, ...]]
+    usage: str
+    probe: str
+    group: str | None = None
+    allow_list: str | None = None
+
+
+def _only(version: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    major, minor = series(version)
+    return (major, minor), (major, minor + 1)
+
+
+_VLLM_PROBE = f"""
+from vllm.plugins import load_general_plugins
+load_general_plugins()
+from vllm.config.kernel import KernelConfig
+KernelConfig(moe_backend={NAME!r})
+from metashuffle_plugin.vllm.hooks import changed_internal
+raise SystemExit(changed_internal())
+"""
+_SGLANG_PROBE = f"""
+from sglang.srt.plugins import load_plugins
+load_plugins()
+from sglang.srt.arg_groups.choices import MOE_RUNNER_BACKEND_CHOICES as names
+raise SystemExit(None if {NAME!r} in names else "its MoE runners do not include ours")
+"""
+_TRANSFORMERS_PROBE = "from metashuffle_plugin.transformers import register; register()"
+
+ENGINES = (
+    Engine(
+        *("vLLM", "vllm", _only(vllm_hooks.SUPPORTED_SERIES), f"--moe-backend {NAME}"),
+        *(_VLLM_PROBE, "vllm.general_plugins", "VLLM_PLUGINS"),
+    ),
+    Engine(
+        *("SGLang", "sglang", _only(sglang_hooks.SUPPORTED_SERIES), f"--moe-runner-backend {NAME}"),
+        *(_SGLANG_PROBE, "sglang.srt.plugins", "SGLANG_PLUGINS"),
+    ),
+    Engine(
+        *("Transformers", "transformers", ((5, 19), (6, 0))),
+        *(f'register(), then experts_implementation="{NAME}"', _TRANSFORMERS_PROBE),
+    ),
+)
+
+
+def examine(engine: Engine) -> Finding:
+    install = f"pip install 'metashuffle[{engine.distribution}]'"
+    if (version := installed(engine.distribution)) is None:
+        return Finding(engine.name, "absent", "not installed", install)
+    first, beyond = engine.supported
+    if not first <= series(version) < beyond:
+        # Transformers comes with either engine, which may need another release than we do.
+        detail = f"{version} is not supported"
+        return Finding(engine.name, "problem" if engine.group else "absent", detail, install)
+    if engine.group and not metadata.entry_points(group=engine.group, name=NAME):
+        fix = f"{sys.executable} -m pip install metashuffle; PYTHONPATH alone is not enough"
+        return Finding(engine.name, "problem", f"{version} finds no entry point of ours", fix)
+    if engine.allow_list and not _allowed(engine):
+        detail = f"{version} skips the plugin, since {engine.allow_list} leaves it out"
+        return Finding(engine.name, "problem", detail, f"add {NAME} to it, or unset it")
+    if failure := _probe(engine):
+        fix = f"check that {engine.name} starts by itself, and reinstall it: {install}"
+        return Finding(engine.name, "problem", f"{version} did not take the plugin: {failure}", fix)
+    return Finding(engine.name, "ok", f"{version} takes the plugin; use {engine.usage}")
+
+
+def _allowed(engine: Engine) -> bool:
+    """vLLM takes its list to the letter. SGLang strips the names, and ignores an empty list."""
+    value = os.environ.get(str(engine.allow_list))
+    if engine.distribution == "sglang":
+        return not value or NAME in map(str.strip, value.split(","))
+    return value is None or NAME in value.split(",")
+
+
+def _probe(engine: Engine) -> str | None:
+    command = [sys.executable, "-P", "-c", engine.probe]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
+    except subprocess.TimeoutExpired:
+        return f"no answer within {_TIMEOUT_SECONDS} s"
+    if done.returncode == 0:
+        return None
+    # The lines that follow an exception's own are indented.
+    lines = [line for line in done.stderr.splitlines() if line[:1].strip()]
+    return lines[-1] if lines else f"exit status {done.returncode}"
