@@ -8,6 +8,7 @@ import pytest
 import torch
 from checkpoints import write_config
 from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm_blocks import Loaded, engine_config
 from vllm_server import serve_arguments
@@ -15,8 +16,9 @@ from vllm_server import serve_arguments
 sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))
 
 import serve_bench
+import serve_bench_worker
 
-JOBS = serve_bench.jobs_for(["scout", "qwen3"], ["bf16", "fp8"], 48)
+JOBS = serve_bench.jobs_for(["scout", "qwen3"], ["bf16", "fp8"], 48, 48)
 
 
 def test_vllm_takes_the_options(tmp_path):
@@ -24,21 +26,24 @@ def test_vllm_takes_the_options(tmp_path):
     ServeSubcommand().subparser_init(parser.add_subparsers())
     arguments = serve_arguments(tmp_path, "metashuffle", 8000, tmp_path, JOBS[0].options())
     parsed = parser.parse_args(["serve", *arguments])
-    assert (parsed.worker_extension_cls, parsed.load_format) == ("serve_bench.Weights", "dummy")
+    assert parsed.worker_extension_cls == "serve_bench_worker.Weights"
+    assert parsed.load_format == "dummy"
     assert max(parsed.cudagraph_capture_sizes) == parsed.max_num_seqs == 128
 
 
 @pytest.mark.usefixtures("single_rank")
 @pytest.mark.parametrize("job", JOBS[::2], ids=lambda job: job.name)
-def test_redrawn_weights_are_of_a_real_size_and_spread_the_tokens(job, tmp_path):
-    model = replace(job.model, hidden=256, width=128, experts=8, layers=1, heads=4, vocab=256)
+def test_redrawn_weights_are_of_a_real_size_and_spread_the_tokens(job, tmp_path, monkeypatch):
+    model = replace(job.model, hidden=256, width=128, experts=8, layers=3, heads=4, vocab=256)
     model = replace(model, top_k=min(model.top_k, 2))
     config = engine_config(write_config(model, tmp_path), load_format="dummy")
-    loaded, worker = Loaded.load(model, config), serve_bench.Weights()
+    sharing = serve_bench_worker.sharing(RoutedExperts.__init__, sets=2)
+    monkeypatch.setattr(RoutedExperts, "__init__", sharing)
+    loaded, worker = Loaded.load(model, config), serve_bench_worker.Weights()
     worker.get_model = lambda: loaded.module
-    worker.bench_redraw()
+    assert worker.bench_redraw()["expert_sets"] == 2
 
-    assert worker.bench_watch_routes() == {"layers": 1}
+    assert worker.bench_watch_routes() == {"layers": 3}
     x = loaded.module.model.embed_tokens.weight[:128].detach()
     assert 0.02 < loaded(x).float().std() < 0.2
     spread = worker.bench_spread()
@@ -53,6 +58,11 @@ def test_waves_hold_every_server_once_and_fit(free):
     assert sorted(job.label for wave in waves for job in wave) == sorted(j.label for j in JOBS)
     assert all(sum(job.memory_bytes for job in wave) <= free for wave in waves)
     assert len(waves) < len(JOBS)
+
+
+def test_with_shared_weights_all_servers_fit_an_h200_at_once():
+    jobs = [replace(job, expert_sets=8) for job in JOBS]
+    assert len(serve_bench.waves(jobs, 149 * 10**9)) == 1
 
 
 def test_the_summary_takes_the_mean_over_precisions():
