@@ -18,7 +18,7 @@ def assert_block_matches(model: Model, x, routes, output, *, fp8: bool = False) 
     expected = routed_output(
         x, expert_weights(model, 0), weights, ids, on_input=model.family == "llama4"
     )
-    if model.family == "deepseek":
+    if model.routes_like_deepseek:
         expected *= DEEPSEEK_SCALING
     assert_rows_match(output, expected, fp8=fp8 or model.precision != "bf16")
 

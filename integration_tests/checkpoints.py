@@ -23,7 +23,7 @@ DEEPSEEK_SCALING = 2.5
 
 @dataclass(frozen=True)
 class Model:
-    """`family` is "llama4", "qwen3", "mixtral" or "deepseek".
+    """`family` is "llama4", "qwen3", "mixtral", "deepseek" or "glm".
 
     `precision` is that of the routed experts; all else stays in BF16, as in Llama 4 Maverick:
     "bf16", "channel" (compressed-tensors FP8), "block" (native FP8), or "static" and "modelopt"
@@ -46,7 +46,12 @@ class Model:
 
     @property
     def has_shared_expert(self) -> bool:
-        return self.family in ("llama4", "deepseek")
+        return self.family == "llama4" or self.routes_like_deepseek
+
+    @property
+    def routes_like_deepseek(self) -> bool:
+        """With sigmoid scores, a correction bias, expert groups and a scaling factor."""
+        return self.family in ("deepseek", "glm")
 
     def block_name(self, layer: int) -> str:
         block = {"llama4": "feed_forward", "mixtral": "block_sparse_moe"}.get(self.family, "mlp")
@@ -101,7 +106,7 @@ def expert_weights(
     """Gate [E, F, D], up [E, F, D] and down [E, D, F] in BF16, before any quantisation."""
     count = 1 if shared else model.experts
     gain = 0.7 if shared else 1.5 * math.sqrt(model.top_k)
-    if model.family == "deepseek" and not shared:
+    if model.routes_like_deepseek and not shared:
         gain /= DEEPSEEK_SCALING
 
     def matrix(name: str, rows: int, inner: int, gain: float) -> torch.Tensor:
@@ -146,22 +151,30 @@ def _family_config(model: Model) -> dict:
             "head_dim": HEAD_DIM,
             "num_local_experts": model.experts,
         }
+    grouped = {
+        "n_routed_experts": model.experts,
+        "n_shared_experts": 1,
+        "moe_intermediate_size": model.width,
+        "first_k_dense_replace": 0,
+        "n_group": 2,
+        "topk_group": 1,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": DEEPSEEK_SCALING,
+    }
     if model.family == "deepseek":
-        return {
+        return grouped | {
             "architectures": ["DeepseekV3ForCausalLM"],
             "model_type": "deepseek_v3",
             "num_key_value_heads": model.heads,
             "q_lora_rank": None,
-            "n_routed_experts": model.experts,
-            "n_shared_experts": 1,
-            "moe_intermediate_size": model.width,
-            "first_k_dense_replace": 0,
-            "n_group": 2,
-            "topk_group": 1,
             "topk_method": "noaux_tc",
             "scoring_func": "sigmoid",
-            "norm_topk_prob": True,
-            "routed_scaling_factor": DEEPSEEK_SCALING,
+        }
+    if model.family == "glm":
+        return grouped | {
+            "architectures": ["Glm4MoeForCausalLM"],
+            "model_type": "glm4_moe",
+            "head_dim": HEAD_DIM,
         }
     raise ValueError(f"unknown family {model.family!r}")
 
@@ -250,7 +263,7 @@ def _dense_tensors(model: Model, layer: int, device: str) -> dict[str, torch.Ten
         norms["self_attn.kv_a_layernorm"] = 512
     tensors |= {name: torch.ones(size) for name, size in norms.items()}
     named = {f"model.layers.{layer}.{name}.weight": t.bfloat16() for name, t in tensors.items()}
-    if model.family == "deepseek":
+    if model.routes_like_deepseek:
         bias = 0.1 * _normal(model, f"{layer}.bias", (model.experts,), device)
         named[f"{model.block_name(layer)}.gate.e_score_correction_bias"] = bias
     return named

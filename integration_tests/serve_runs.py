@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 import metashuffle_kernels
 
-# Llama 4 Scout's experts on one of eight GPUs, Qwen3-30B-A3B's, and one that the engine routes.
+# Llama 4 Scout's experts on one of eight GPUs, Qwen3-30B-A3B's, and one with grouped routing.
 SCOUT = Model("llama4", hidden=5120, width=1024, experts=16, top_k=1, layers=2, heads=5, kv_heads=1)
 QWEN3 = Model("qwen3", hidden=2048, width=768, experts=128, top_k=8, layers=2, heads=8)
 DEEPSEEK = Model("deepseek", hidden=2048, width=512, experts=64, top_k=8, layers=2, heads=16)

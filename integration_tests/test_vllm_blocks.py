@@ -1,5 +1,4 @@
-"""vLLM's own MoE blocks, loaded from block_reference import assert_rows_match, routed_output
-from checkpoints, give the right output on our experts."""
+"""vLLM's own MoE blocks, loaded from checkpoints, give the right output on our experts."""
 
 import dataclasses
 import gc
@@ -7,17 +6,10 @@ import weakref
 
 import pytest
 import torch
-from block_reference import assert_rows_match, routed_output
 from checkpoints import Model, write_checkpoint
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import get_model_loader, reload
-from vllm_blocks import (
-    DEVICE,
-    Loaded,
-    bare_layer,
-    engine_config,
-    forward_pass,
-)
+from vllm_blocks import DEVICE, Loaded, engine_config
 
 pytestmark = pytest.mark.usefixtures("single_rank")
 
@@ -25,6 +17,7 @@ FUSED, GIVEN_IDS = "MetaShuffleRoutedExperts", "MetaShuffleExperts"
 LLAMA4 = Model("llama4", top_k=1)
 QWEN3 = Model("qwen3")
 DEEPSEEK = Model("deepseek")
+GLM = Model("glm")
 
 
 def load(model, folder, **options):
@@ -44,8 +37,9 @@ def case(model, precision, experts_class, *marks):
         case(QWEN3, "bf16", FUSED),
         case(QWEN3, "block", FUSED),
         case(Model("mixtral"), "bf16", FUSED),
-        case(DEEPSEEK, "bf16", GIVEN_IDS),
-        case(DEEPSEEK, "block", GIVEN_IDS),
+        case(DEEPSEEK, "bf16", FUSED),
+        case(DEEPSEEK, "block", FUSED),
+        case(GLM, "bf16", FUSED),
         # vLLM needs a CUDA kernel of its own to load per-tensor scales.
         case(QWEN3, "static", FUSED, pytest.mark.gpu),
         case(QWEN3, "modelopt", FUSED, pytest.mark.gpu),
@@ -92,14 +86,21 @@ def test_triton_kernels_serve_the_block_and_say_so(model, tmp_path, monkeypatch,
         loaded.assert_right(x, loaded(x))
 
 
-def test_vllm_routes_when_it_records_the_routes(tmp_path):
-    """With Llama 4, this also shows that given weights scale the input, and only once."""
-    config = engine_config(write_checkpoint(LLAMA4, tmp_path))
+@pytest.mark.parametrize(
+    "model",
+    [LLAMA4, dataclasses.replace(DEEPSEEK, precision="block")],
+    ids=lambda model: model.family,
+)
+def test_vllm_routes_when_it_records_the_routes(model, tmp_path, monkeypatch):
+    """Llama 4's weights must scale the input, and DeepSeek's factor the output, each only once."""
+    monkeypatch.setenv("METASHUFFLE_PROVIDER", "triton")
+    config = engine_config(write_checkpoint(model, tmp_path))
     config.aux_output_config.enable_return_routed_experts = True
-    loaded = Loaded.load(LLAMA4, config)
+    loaded = Loaded.load(model, config)
     assert loaded.experts_class == GIVEN_IDS
-    x = loaded.tokens(70)
-    loaded.assert_right(x, loaded(x))
+    for count in (2, 20):
+        x = loaded.tokens(count)
+        loaded.assert_right(x, loaded(x))
 
 
 def test_padding_rows_give_zeros_and_touch_no_other_row(tmp_path):
@@ -111,15 +112,17 @@ def test_padding_rows_give_zeros_and_touch_no_other_row(tmp_path):
     assert not output[5:].any()
 
 
-@pytest.mark.parametrize("precision", ["bf16", "block"])
-def test_reloaded_weights_are_served_and_no_copy_stays(precision, tmp_path):
-    model = dataclasses.replace(QWEN3, precision=precision)
+@pytest.mark.parametrize(
+    "model", [QWEN3, dataclasses.replace(GLM, precision="block")], ids=lambda model: model.family
+)
+def test_reloaded_weights_are_served_and_no_copy_stays(model, tmp_path):
     loaded = load(model, tmp_path / "first")
     x = loaded.tokens(20)
     loaded(x)
 
     staged = []
     method = loaded.routed_experts.quant_method
+    first = method.moe_kernel.fused_experts._prepared
     process = method.process_weights_after_loading
     method.process_weights_after_loading = lambda layer: (
         staged.append(weakref.ref(layer.w13_weight)),
@@ -139,43 +142,6 @@ def test_reloaded_weights_are_served_and_no_copy_stays(precision, tmp_path):
     assert [reference() for reference in staged] == [None]
     loaded.assert_right(x, loaded(x))
 
-
-@pytest.mark.parametrize(
-    ("options", "experts_class"),
-    [
-        ({"renormalize": False}, FUSED),
-        ({"swiglu_limit": 0.5}, FUSED),
-        ({"scoring_func": "sigmoid"}, GIVEN_IDS),
-        ({"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2}, GIVEN_IDS),
-        (
-            {
-                "use_grouped_topk": True,
-                "num_expert_group": 1,
-                "topk_group": 1,
-                "routed_scaling_factor": 2.5,
-            },
-            GIVEN_IDS,
-        ),
-    ],
-    ids=["unnormalized", "limit", "sigmoid", "groups", "scaling"],
-)
-@torch.inference_mode()
-def test_layer_options_are_honoured(options, experts_class, tmp_path):
-    config = engine_config(write_checkpoint(QWEN3, tmp_path))
-    runner = bare_layer(config, **options)
-    layer = runner.routed_experts
-    torch.manual_seed(0)
-    layer.w13_weight.normal_(std=1 / 16)
-    layer.w2_weight.normal_(std=1 / 16)
-    with set_current_vllm_config(config):
-        layer.quant_method.process_weights_after_loading(layer)
-    assert type(layer.quant_method.moe_kernel.fused_experts).__name__ == experts_class
-
-    x, logits = (torch.randn(20, size).to(DEVICE, torch.bfloat16) for size in (256, 8))
-    with forward_pass(config, len(x)):
-        output = runner(x.clone(), logits)
-        weights, ids = runner.router.select_experts(x, logits)
-    matrices = (*layer.w13_weight.chunk(2, dim=1), layer.w2_weight)
-    limit = options.get("swiglu_limit", float("inf"))
-    expected = routed_output(x.float().cpu(), matrices, weights.cpu(), ids.cpu(), limit=limit)
-    assert_rows_match(output, expected)
+    # A captured graph goes on reading the tensors of the layer that was prepared first.
+    method.moe_kernel.fused_experts._prepared = first
+    loaded.assert_right(x, loaded(x))

@@ -6,6 +6,7 @@ Run as a script, this file is one of the ranks.
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -16,25 +17,50 @@ FUSED, GIVEN_IDS = "MetaShuffleRoutedExperts", "MetaShuffleExperts"
 TENSOR = {"tensor_parallel_size": 2}
 DATA = {"data_parallel_size": 2}
 EXPERT = {"enable_expert_parallel": True}
+ROUND_ROBIN = {"expert_placement_strategy": "round_robin"}
+QWEN3, QWEN3_FP8 = Model("qwen3"), Model("qwen3", "block")
+SPLIT_BLOCKS = Model("qwen3", "block", width=384)
 
-# The model, vLLM's options, and the experts class and local shape of w2 that must come of them.
+
+@dataclass
+class Layout:
+    """A model under vLLM's options, and what must come of them."""
+
+    model: Model
+    options: dict
+    experts_class: str
+    width: int = 256
+    experts: tuple = (range(8), range(8))  # Of each rank.
+
+
+HALVES = (range(4), range(4, 8))
 LAYOUTS = {
-    "tensor": (Model("llama4", "channel", top_k=1), TENSOR, FUSED, (8, 256, 128)),
-    "tensor-splits-a-block": (Model("qwen3", "block", width=384), TENSOR, FUSED, (8, 256, 192)),
-    "expert": (Model("qwen3"), TENSOR | EXPERT, FUSED, (4, 256, 256)),
-    "expert-given-ids": (Model("deepseek", "block"), TENSOR | EXPERT, GIVEN_IDS, (4, 256, 256)),
-    "data": (Model("qwen3"), DATA, GIVEN_IDS, (8, 256, 128)),
-    "data-and-expert": (Model("llama4", top_k=1), DATA | EXPERT, GIVEN_IDS, (4, 256, 256)),
-    "load-balancing": (Model("qwen3"), TENSOR | EXPERT, GIVEN_IDS, (5, 256, 256)),
+    "tensor": Layout(Model("llama4", "channel", top_k=1), TENSOR, FUSED, width=128),
+    "tensor-splits-a-block": Layout(SPLIT_BLOCKS, TENSOR, FUSED, width=192),
+    "expert-uneven": Layout(
+        Model("qwen3", experts=7), TENSOR | EXPERT, FUSED, experts=(range(4), range(4, 7))
+    ),
+    "expert-round-robin": Layout(
+        Model("deepseek", "block"),
+        TENSOR | EXPERT | ROUND_ROBIN,
+        FUSED,
+        experts=(range(0, 8, 2), range(1, 8, 2)),
+    ),
+    "data": Layout(QWEN3, DATA, GIVEN_IDS, width=128),
+    "data-splits-a-block": Layout(SPLIT_BLOCKS, DATA, GIVEN_IDS, width=192),
+    "data-and-expert": Layout(
+        Model("llama4", "channel", top_k=1), DATA | EXPERT, GIVEN_IDS, experts=HALVES
+    ),
+    "data-and-expert-fp8": Layout(Model("glm", "block"), DATA | EXPERT, GIVEN_IDS, experts=HALVES),
 }
 
 
 @pytest.fixture(scope="module")
 def logs(tmp_path_factory):
-    """Both ranks' output. One pair of processes runs all the layouts, since starting is slow."""
+    """Both ranks' output. One pair of processes runs all the checks, since starting is slow."""
     folder = tmp_path_factory.mktemp("ranks")
-    for name, (model, *_) in LAYOUTS.items():
-        write_checkpoint(model, folder / name)
+    for model in {QWEN3, QWEN3_FP8, *(layout.model for layout in LAYOUTS.values())}:
+        write_checkpoint(model, checkpoint(folder, model))
     environment = os.environ | {
         "VLLM_TARGET_DEVICE": "cpu",
         "CUDA_VISIBLE_DEVICES": "",
@@ -42,6 +68,7 @@ def logs(tmp_path_factory):
         "METASHUFFLE_PROVIDER": "torch",
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join(sys.path),
     }
     ranks = []
     try:
@@ -50,76 +77,121 @@ def logs(tmp_path_factory):
                 command = [sys.executable, __file__, str(folder), str(rank)]
                 ranks.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
         for process in ranks:
-            process.wait(timeout=300)
+            process.wait(timeout=400)
     finally:
         for process in ranks:
             process.kill()
     return [(folder / f"{rank}.log").read_text() for rank in range(2)]
 
 
-@pytest.mark.parametrize("check", [*LAYOUTS, "other-all2all-is-refused"])
+@pytest.mark.parametrize("check", [*LAYOUTS, "load_balancing", "biases", "refusals"])
 def test_both_ranks_pass(check, logs):
     for log in logs:
         assert f"passed: {check}\n" in log, log[-4000:]
 
 
-def all_gatherv(communicator, tensors, dim=0, sizes=None):
-    parts = [None] * communicator.world_size
-    torch.distributed.all_gather_object(parts, tensors, group=communicator.device_group)
-    return [torch.cat(pieces, dim) for pieces in zip(*parts, strict=True)]
+def checkpoint(folder: Path, model: Model) -> Path:
+    return folder / f"{model.family}-{model.precision}-{model.experts}-{model.width}"
 
 
-def reduce_scatterv(communicator, tensor, dim=0, sizes=None, **_):
-    return communicator.all_reduce(tensor).split(sizes, dim)[communicator.rank_in_group]
+class Rank:
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.folder, self.rank = folder, rank
 
-
-def run_rank(folder: Path, rank: int) -> None:
-    from vllm import distributed
-    from vllm.config import VllmConfig, set_current_vllm_config
-    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
-    from vllm_blocks import Loaded, bare_layer, engine_config
-
-    # Data parallelism needs two collectives that vLLM implements for GPUs only.
-    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv
-    with set_current_vllm_config(VllmConfig()):
-        distributed.init_distributed_environment(2, rank, f"file://{folder}/store", rank, "gloo")
-
-    def configure(name, options):
+    def configure(self, model: Model, options: dict):
         if "data_parallel_size" in options:
-            options = options | {"data_parallel_rank": rank}
-        config = engine_config(folder / name, **options)
+            options = options | {"data_parallel_rank": self.rank}
+        config = engine_config(checkpoint(self.folder, model), **options)
         distributed.destroy_model_parallel()
         with set_current_vllm_config(config):
             distributed.initialize_model_parallel(config.parallel_config.tensor_parallel_size, 1)
         return config
 
-    for name, (model, options, experts_class, w2_shape) in LAYOUTS.items():
-        config = configure(name, options)
-        if name == "load-balancing":
-            # vLLM offers its balancer on GPUs only, so we switch it on after that check.
-            config.parallel_config.enable_eplb = True
-            config.parallel_config.eplb_config.num_redundant_experts = 2
-        loaded = Loaded.load(model, config)
-        assert loaded.experts_class == experts_class
-        assert loaded.routed_experts.w2_weight.shape == w2_shape
-        if name == "load-balancing":
-            # With no balancer running, ids stay as they are: the first replica of each expert.
-            loaded.block.experts.router.eplb_state = None
-        if "data_parallel_size" in options:  # Each rank has a batch of its own.
-            x = loaded.tokens((20, 33)[rank], seed=rank)
-            output = loaded(x, num_tokens_across_dp=torch.tensor([20, 33], dtype=torch.int32))
-        else:
+    def layout(self, layout: Layout) -> None:
+        loaded = Loaded.load(layout.model, self.configure(layout.model, layout.options))
+        layer, own = loaded.routed_experts, list(layout.experts[self.rank])
+        assert loaded.experts_class == layout.experts_class
+        assert layer.w2_weight.shape == (len(own), 256, layout.width)
+        if "enable_expert_parallel" in layout.options:
+            assert (layer.expert_map >= 0).nonzero()[:, 0].tolist() == own
+        if "data_parallel_size" not in layout.options:
             x = loaded.tokens(20)
-            output = loaded(x)
-        loaded.assert_right(x, output)
-        print(f"passed: {name}", flush=True)
+            return loaded.assert_right(x, loaded(x))
 
-    config = configure("data", DATA | EXPERT)
-    config.parallel_config.all2all_backend = "deepep_low_latency"
-    with pytest.raises(ValueError, match="pass --all2all-backend allgather_reducescatter"):
-        bare_layer(config)
-    print("passed: other-all2all-is-refused", flush=True)
+        experts, received = layer.quant_method.moe_kernel.fused_experts, []
+        apply = experts.apply
+        experts.apply = lambda **call: (received.append(call["hidden_states"]), apply(**call))[1]
+        x = loaded.tokens((20, 33)[self.rank], seed=self.rank)  # Each rank has a batch of its own.
+        output = loaded(x, num_tokens_across_dp=torch.tensor([20, 33], dtype=torch.int32))
+        loaded.assert_right(x, output)
+        dtype = torch.float8_e4m3fn if layout.model.precision == "block" else torch.bfloat16
+        assert [(len(rows), rows.dtype) for rows in received] == [(53, dtype)]
+
+    def load_balancing(self) -> None:
+        config = self.configure(QWEN3_FP8, TENSOR | EXPERT)
+        # vLLM offers its balancer on GPUs only, so we switch it on after that check.
+        config.parallel_config.enable_eplb = True
+        config.parallel_config.eplb_config.num_redundant_experts = 2
+        loaded = Loaded.load(QWEN3_FP8, config)
+        router, layer = loaded.block.experts.router, loaded.routed_experts
+        assert (loaded.experts_class, len(layer.w2_weight)) == (GIVEN_IDS, 5)
+        router.eplb_state = None
+        x = loaded.tokens(40)
+        routes = loaded.routes(x)
+
+        def assert_right_under(placement: torch.Tensor) -> None:
+            vllm_cpu_ranks.route_to_replicas(router, placement)
+            assert_block_matches(QWEN3_FP8, x, routes, loaded(x))
+
+        old = torch.tensor([0, 1, 2, 3, 4, 5, 6, 7, 0, 1])
+        new = torch.tensor([7, 5, 0, 6, 3, 2, 3, 4, 1, 7])
+        assert_right_under(old)
+        with pytest.raises(AssertionError, match="row errors"):
+            assert_right_under(new)
+        vllm_cpu_ranks.move_experts(layer, old, new)
+        assert_right_under(new)
+
+    def biases(self) -> None:
+        """The down projection's bias must count once, however the experts are split."""
+        for options in (TENSOR, TENSOR | EXPERT):
+            Layer(QWEN3, self.configure(QWEN3, options), has_bias=True).assert_right(20)
+
+    def refusals(self) -> None:
+        config = self.configure(QWEN3, DATA | EXPERT)
+        for backend, layer, message in (
+            ("deepep_low_latency", {}, "deepep_low_latency is not supported; pass --all2all"),
+            ("deepep_v2", {}, "deepep_v2 is not supported; pass --all2all"),
+            ("flashinfer_nvlink_two_sided", {"experts": 7}, "cannot split 7 experts evenly"),
+            ("allgather_reducescatter", {"experts": 1, "top_k": 1}, "drop --enable-expert-par"),
+        ):
+            config.parallel_config.all2all_backend = backend
+            with pytest.raises(ValueError, match=f"MetaShuffle cannot serve .*{message}"):
+                bare_layer(config, **layer)
+        config.parallel_config.all2all_backend = "flashinfer_nvlink_two_sided"
+        assert bare_layer(config).routed_experts.quant_method.experts_cls.__name__ == GIVEN_IDS
 
 
 if __name__ == "__main__":
-    run_rank(Path(sys.argv[1]), int(sys.argv[2]))
+    import interpreter_fixes
+
+    interpreter_fixes.apply()  # vLLM quantises the rows that it sends with a Triton kernel.
+
+    import vllm_cpu_ranks
+    from block_reference import assert_block_matches
+    from vllm import distributed
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm_blocks import Loaded, bare_layer, engine_config
+    from vllm_layers import Layer
+
+    this = Rank(Path(sys.argv[1]), int(sys.argv[2]))
+    vllm_cpu_ranks.add_collectives()
+    torch.compiler.set_stance("force_eager")  # vLLM compiles some helpers, which takes long.
+    with set_current_vllm_config(VllmConfig()):
+        store = f"file://{this.folder}/store"
+        distributed.init_distributed_environment(2, this.rank, store, this.rank, "gloo")
+    for name, layout in LAYOUTS.items():
+        this.layout(layout)
+        print(f"passed: {name}", flush=True)
+    for check in (this.load_balancing, this.biases, this.refusals):
+        check()
+        print(f"passed: {check.__name__}", flush=True)

@@ -57,10 +57,12 @@ class Case:
     layer: dict = dataclasses.field(default_factory=dict)
     quantization: dict | None = None
     change: object = None
+    precision: str = "bf16"
 
     def build(self, folder, backend):
         overrides = {"quantization_config": self.quantization} if self.quantization else {}
-        config = engine_config(write_config(QWEN3, folder, **overrides), moe_backend=backend)
+        model = dataclasses.replace(QWEN3, precision=self.precision)
+        config = engine_config(write_config(model, folder, **overrides), moe_backend=backend)
         if self.change:
             self.change(config)
         return bare_layer(config, quant_config=config.quant_config, **self.layer)
@@ -82,8 +84,10 @@ CASES = {
     ),
     "fp8-block": Case("block_shape", quantization=block_fp8(256, 256)),
     "lora": Case("LoRA on experts .* drop --enable-lora", change=enable_lora),
-    "bias": Case("expert biases", {"has_bias": True}),
-    "activation": Case("activation .*gelu", {"activation": "gelu"}),
+    "dropped-bias": Case("drops the experts' biases", {"has_bias": True}, precision="channel"),
+    "activation": Case("activation is swigluoai", {"activation": "swigluoai"}),
+    "gated-relu2": Case("activation is relu2,", {"activation": "relu2"}),
+    "limit": Case("limit on the activation gelu", {"activation": "gelu", "swiglu_limit": 7.0}),
     "alpha": Case("alpha 1.702", {"swiglu_alpha": 1.702}),
     "top-k": Case("top_k .*17", {"experts": 32, "top_k": 17}),
     "elastic-ep": Case("drop --enable-elastic-ep", change=enable_elastic_ep),
@@ -113,17 +117,10 @@ def test_fallback_gives_what_auto_gives_and_says_so(case, tmp_path, monkeypatch,
 def test_fallback_is_decided_layer_by_layer(tmp_path, monkeypatch):
     monkeypatch.setenv("METASHUFFLE_FALLBACK", "engine")
     config = engine_config(write_config(QWEN3, tmp_path))
-    left = bare_layer(config, has_bias=True, prefix="model.layers.0.experts")
+    left = bare_layer(config, activation="swigluoai", prefix="model.layers.0.experts")
     served = bare_layer(config, prefix="model.layers.1.experts")
     assert left.routed_experts.quant_method.experts_cls.__module__.startswith("vllm.")
     assert served.routed_experts.quant_method.experts_cls.__name__ == "MetaShuffleRoutedExperts"
-
-
-def test_batch_invariance_is_refused(tmp_path, monkeypatch):
-    config = engine_config(write_config(QWEN3, tmp_path))
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    with pytest.raises(UnsupportedError, match="unset VLLM_BATCH_INVARIANT"):
-        bare_layer(config)
 
 
 def test_an_error_of_the_model_is_not_taken_for_a_refusal(tmp_path, monkeypatch):
@@ -174,6 +171,6 @@ def test_oracles_are_restored_after_a_layer_and_after_a_refusal(tmp_path):
     config = engine_config(write_config(QWEN3, tmp_path))
     bare_layer(config)
     with pytest.raises(UnsupportedError):
-        bare_layer(config, has_bias=True, prefix="model.layers.1.experts")
+        bare_layer(config, activation="swigluoai", prefix="model.layers.1.experts")
     assert oracles() == before
     assert before[0].__module__.startswith("vllm.")

@@ -28,6 +28,7 @@ _CLASSES = {
     "qwen3_moe": "Qwen3MoeForCausalLM",
     "mixtral": "MixtralForCausalLM",
     "deepseek_v2": "DeepseekV3ForCausalLM",
+    "glm4_moe": "Glm4MoeForCausalLM",
 }
 
 
@@ -73,11 +74,11 @@ def forward_pass(config: VllmConfig, tokens: int, **context: object) -> Iterator
         yield
 
 
-def bare_layer(config: VllmConfig, *, experts=8, top_k=2, **options: object) -> torch.nn.Module:
-    """A MoE layer as a model would ask for it, with D = F = 256 and its weights not yet loaded."""
+def bare_layer(config: VllmConfig, *, experts=8, top_k=2, width=256, **options) -> torch.nn.Module:
+    """A MoE layer as a model would ask for it, with D = 256 and its weights not yet loaded."""
     options = {"params_dtype": torch.bfloat16, "prefix": "model.layers.0.mlp.experts"} | options
     with set_current_vllm_config(config), torch.device(DEVICE):
-        return FusedMoEFactory(experts, top_k, 256, 256, **options)
+        return FusedMoEFactory(experts, top_k, 256, width, **options)
 
 
 @dataclass
@@ -119,7 +120,10 @@ class Loaded:
         """The weights and ids that vLLM's own router gives."""
         gate = self.block.router if self.model.family == "llama4" else self.block.gate
         with forward_pass(self.config, len(x)):
-            weights, ids = self.block.experts.router.select_experts(x, gate(x)[0])
+            logits = gate(x)[0]
+            if self.model.routes_like_deepseek and self.routed_experts.quant_method.is_monolithic:
+                logits = logits.float()  # Or vLLM may round the scores, which we do not.
+            weights, ids = self.block.experts.router.select_experts(x, logits)
         return weights.float().cpu(), ids.long().cpu()
 
     def assert_right(self, x: torch.Tensor, output: torch.Tensor, *, fp8: bool = False) -> None:

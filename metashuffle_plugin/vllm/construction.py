@@ -7,7 +7,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
 
 from metashuffle_plugin.fallback import UnsupportedError, refuse_or_fall_back
-from metashuffle_plugin.vllm import hooks, translation
+from metashuffle_plugin.vllm import hooks, routing, translation
 from metashuffle_plugin.vllm.experts import MetaShuffleExperts, MetaShuffleRoutedExperts
 
 _OURS = (MetaShuffleExperts, MetaShuffleRoutedExperts)
@@ -40,8 +40,7 @@ def _initialize_with_our_experts(
     def choose(weight_key: QuantKey | None, activation_key: QuantKey | None) -> type:
         if reason := translation.refusal(layer, weight_key, activation_key):
             raise UnsupportedError(reason)
-        rule = translation.routing_rule(layer)
-        if rule is None or translation.needs_vllm_router(layer.moe_config):
+        if routing.rule(layer) is None or routing.needs_vllm_router(layer.moe_config):
             return MetaShuffleExperts
         return MetaShuffleRoutedExperts
 
@@ -63,4 +62,6 @@ def _initialize_with_our_experts(
     # A model's own method may hook further steps into the experts, which we would skip.
     if not method.__module__.startswith("vllm.model_executor.layers."):
         return f"the model runs its experts through its own {method.__name__}"
+    if layer.moe_config.has_bias and not hasattr(layer, "w2_bias"):
+        return f"{method.__name__} drops the experts' biases; use a BF16 or native FP8 checkpoint"
     return None

@@ -5,13 +5,14 @@ import time
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.model_executor.layers.fused_moe import modular_kernel as mk
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 import metashuffle_kernels as ms
-from metashuffle_plugin.vllm import translation
+from metashuffle_plugin.vllm import ranks, routing, translation
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +33,8 @@ class _Experts(mk.FusedMoEExperts):
     _supports_parallel_config = staticmethod(_accept)
     _supports_routing_method = staticmethod(_accept)
     _supports_router_logits_dtype = staticmethod(_accept)
+    _supports_batch_invariance = staticmethod(_accept)
     _supports_quant_scheme = staticmethod(translation.is_supported_scheme)
-
-    expects_unquantized_inputs = True
 
     _owner: RoutedExperts
     _routing: ms.Routing
@@ -46,11 +46,17 @@ class _Experts(mk.FusedMoEExperts):
     def activation_format() -> mk.FusedMoEActivationFormat:
         return mk.FusedMoEActivationFormat.Standard
 
-    def _warm_up(self, owner: RoutedExperts, routing: ms.Routing, dtype: torch.dtype) -> None:
-        self._owner, self._routing, self._router_dtype = owner, routing, dtype
+    @property
+    def expects_unquantized_inputs(self) -> bool:
+        return ranks.input_scale_group(self.moe_config, self.quant_config) is None
+
+    def _warm_up(self, owner: RoutedExperts, rule: ms.Routing, dtype: torch.dtype) -> None:
+        self._owner, self._routing, self._router_dtype = owner, rule, dtype
         start = time.perf_counter()
         # Not kept: during a reload, `owner` holds staging tensors that must be freed afterwards.
-        self._prepare()
+        layer = self._prepare()
+        if group := ranks.input_scale_group(self.moe_config, self.quant_config):
+            self._warm_up_for_fp8_rows(layer, group)
         seconds = time.perf_counter() - start
         logger.log(
             logging.INFO if seconds >= _REPORTED_SECONDS else logging.DEBUG,
@@ -60,6 +66,16 @@ class _Experts(mk.FusedMoEExperts):
             "MetaShuffle" if self.is_monolithic() else "vLLM",
         )
 
+    def _warm_up_for_fp8_rows(self, layer: ms.MoELayer, group: int) -> None:
+        """One row without routes, since vLLM's own warm-up may send this rank none."""
+        hidden, slots = self.moe_config.hidden_dim, (1, self._routing.top_k)
+        with self._owner.w2_weight.device:
+            x = torch.zeros(1, hidden, dtype=torch.float8_e4m3fn)
+            scale = torch.ones(1, hidden // group, dtype=torch.float32)
+            ids = torch.full(slots, -1, dtype=self._router_dtype)
+            weights = torch.zeros(slots, dtype=torch.float32)
+        layer.experts(x, ids, weights, x_scale=scale)
+
     def _prepare(self) -> ms.MoELayer:
         return ms.MoELayer(
             translation.expert_weights(self._owner, self.quant_config),
@@ -68,7 +84,9 @@ class _Experts(mk.FusedMoEExperts):
             router_dtype=self._router_dtype,
             activation=translation.activation(self.moe_config),
             expert_map=self._owner.expert_map,
-            max_tokens=translation.max_tokens(self.moe_config),
+            correction_bias=self._owner.e_score_correction_bias if self.is_monolithic() else None,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
+            max_tokens=ranks.max_tokens(self.moe_config),
         )
 
     def _layer(
@@ -90,9 +108,9 @@ class MetaShuffleRoutedExperts(_Experts, mk.FusedMoEExpertsMonolithic):
     """Takes the router's logits, and routes by itself."""
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        routing = translation.routing_rule(layer)
-        assert routing is not None, "this class is chosen only for a rule that we implement"
-        self._warm_up(layer, routing, self.moe_config.router_logits_dtype)
+        rule = routing.rule(layer)
+        assert rule is not None, "this class is chosen only for a rule that we implement"
+        self._warm_up(layer, rule, self.moe_config.router_logits_dtype)
 
     def apply(
         self,
@@ -112,8 +130,9 @@ class MetaShuffleExperts(_Experts, mk.FusedMoEExpertsModular):
     """Takes the ids and weights that vLLM's router chose."""
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        routing = ms.Routing(layer.top_k, weight_on_input=layer.apply_router_weight_on_input)
-        self._warm_up(layer, routing, torch.int32)
+        # The given weights include any scaling factor.
+        rule = ms.Routing(layer.top_k, weight_on_input=layer.apply_router_weight_on_input)
+        self._warm_up(layer, rule, ranks.id_dtype(self.moe_config))
 
     def router_weight_application(self) -> mk.RouterWeightApplication:
         return mk.RouterWeightApplication.GEMM1
@@ -139,8 +158,16 @@ class MetaShuffleExperts(_Experts, mk.FusedMoEExpertsModular):
         topk_weights: torch.Tensor,
         topk_ids: torch.Tensor,
         expert_map: torch.Tensor | None,
+        a1q_scale: torch.Tensor | None,
         workspace2: torch.Tensor,
         **_known_at_load: Any,
     ) -> None:
         layer = self._layer(w1, w2, expert_map)
-        layer.experts(hidden_states, topk_ids, topk_weights, out=output, workspace=workspace2)
+        layer.experts(
+            hidden_states,
+            topk_ids,
+            topk_weights,
+            x_scale=a1q_scale,
+            out=output,
+            workspace=workspace2,
+        )

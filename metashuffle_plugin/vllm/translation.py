@@ -1,26 +1,17 @@
 """vLLM's description of a MoE layer, put into the terms of `metashuffle_kernels`."""
 
 import torch
-from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.fused_moe.config import (
-    FusedMoEConfig,
-    FusedMoEQuantConfig,
-    RoutingMethodType,
-)
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import support
-from metashuffle_kernels.limits import MAX_TOKENS
+from metashuffle_plugin.vllm import ranks
 
-# The softmax rules, and whether each renormalises the chosen weights.
-_RENORMALIZES = {
-    RoutingMethodType.Default: False,
-    RoutingMethodType.Renormalize: True,
-    RoutingMethodType.RenormalizeNaive: True,
-}
+# vLLM's names and ours. Its "relu2" has a gate, and ours has none.
+_ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "relu2_no_mul": "relu2"}
 
 
 def refusal(
@@ -35,7 +26,7 @@ def refusal(
         )
     return (
         _option_refusal(layer)
-        or _deployment_refusal(config)
+        or ranks.refusal(config)
         or support.refusal(
             experts=config.num_experts,
             top_k=config.experts_per_token,
@@ -44,7 +35,7 @@ def refusal(
             dtype=config.in_dtype,
             weight_dtype=layer.params_dtype if weight_key is None else weight_key.dtype,
             device=torch.device(config.device),
-            activation=config.activation.value,
+            activation=_ACTIVATIONS[config.activation.value],
             block_shape=_block_shape(weight_key),
         )
     )
@@ -74,10 +65,11 @@ def _option_refusal(layer: RoutedExperts) -> str | None:
     config = layer.moe_config
     if config.is_lora_enabled:
         return "LoRA on experts is not supported; drop --enable-lora"
-    if envs.VLLM_BATCH_INVARIANT:
-        return "batch invariance is not supported; unset VLLM_BATCH_INVARIANT"
-    if config.has_bias:
-        return "expert biases are not supported"
+    name = config.activation.value
+    if name not in _ACTIVATIONS:
+        return f"its activation is {name}, and those supported are {', '.join(_ACTIVATIONS)}"
+    if config.swiglu_limit and name != "silu":
+        return f"a limit on the activation {name} is not supported"
     if config.swiglu_alpha not in (None, 1.0) or config.swiglu_beta not in (None, 0.0):
         return (
             f"SwiGLU with alpha {config.swiglu_alpha} and beta {config.swiglu_beta} "
@@ -85,66 +77,10 @@ def _option_refusal(layer: RoutedExperts) -> str | None:
         )
     if layer.expert_map_manager.num_fused_shared_experts:
         return "shared experts fused into the routed ones are not supported"
-    return None
-
-
-def _deployment_refusal(config: FusedMoEConfig) -> str | None:
-    engine = get_current_vllm_config()
-    parallel = config.moe_parallel_config
-    if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
-        return (
-            f"the all2all backend {parallel.all2all_backend} is not supported; "
-            "pass --all2all-backend allgather_reducescatter"
-        )
-    if (tokens := _gathered_tokens(config)) > MAX_TOKENS:
-        return (
-            f"a batch can reach {tokens} tokens, and the limit is {MAX_TOKENS}; "
-            "lower --max-num-batched-tokens"
-        )
-    # These two build experts without showing them the layer and its weights.
-    if engine.parallel_config.enable_elastic_ep:
-        return "elastic expert parallelism is not supported; drop --enable-elastic-ep"
-    if engine.load_config.load_format == "ipc_cache":
+    # It builds experts without showing them the layer and its weights.
+    if get_current_vllm_config().load_config.load_format == "ipc_cache":
         return "weights from vLLM's weight cache are not supported; pass another --load-format"
     return None
-
-
-def needs_vllm_router(config: FusedMoEConfig) -> bool:
-    """Whether vLLM's router has more to do than to pick experts.
-
-    It also maps ids to replicas, marks padding before rows leave the rank, and records the ids.
-    """
-    return (
-        config.moe_parallel_config.enable_eplb
-        or max(config.dp_size, config.pcp_size, config.sp_size) > 1
-        or get_current_vllm_config().aux_output_config.enable_return_routed_experts
-        or config.require_decomposed_backend
-    )
-
-
-def routing_rule(layer: RoutedExperts) -> ms.Routing | None:
-    """The rule that turns the layer's logits into routes, or None if we do not implement it."""
-    config = layer.moe_config
-    # `config.routing_method` does not always tell of these parts of a rule.
-    if (
-        config.has_hash_routing
-        or layer.use_grouped_topk
-        or layer.e_score_correction_bias is not None
-        or layer.routed_scaling_factor != 1.0
-    ):
-        return None
-
-    top_k, on_input = config.experts_per_token, layer.apply_router_weight_on_input
-    if layer.custom_routing_function is not None:
-        from vllm.model_executor.models.llama4 import Llama4MoE
-
-        if layer.custom_routing_function is not Llama4MoE.custom_routing_function:
-            return None
-        return ms.Routing(top_k, scoring="sigmoid", weight_on_input=on_input)
-    if config.routing_method not in _RENORMALIZES:
-        return None
-    renormalize = _RENORMALIZES[config.routing_method]
-    return ms.Routing(top_k, scoring="softmax", renormalize=renormalize, weight_on_input=on_input)
 
 
 def expert_weights(layer: RoutedExperts, quant: FusedMoEQuantConfig) -> ms.ExpertWeights:
@@ -158,18 +94,12 @@ def expert_weights(layer: RoutedExperts, quant: FusedMoEQuantConfig) -> ms.Exper
         block_shape=None if block is None else (block[0], block[1]),
         input_scale=quant.a1_scale,
         intermediate_scale=quant.a2_scale,
+        gated=layer.moe_config.is_act_and_mul,
+        w13_bias=quant.w1_bias,
+        w2_bias=quant.w2_bias,  # Under TP, vLLM loads it on the first rank and zeros on the rest.
     )
 
 
 def activation(config: FusedMoEConfig) -> ms.Activation:
     # Model configurations write a limit of 0 for "none".
-    return ms.Activation(config.activation.value, limit=config.swiglu_limit or None)
-
-
-def max_tokens(config: FusedMoEConfig) -> int:
-    """The most rows that we prepare for, with room for padding and for drafted tokens."""
-    return min(2 * _gathered_tokens(config), MAX_TOKENS)
-
-
-def _gathered_tokens(config: FusedMoEConfig) -> int:
-    return config.max_num_tokens * config.dp_size * config.pcp_size
+    return ms.Activation(_ACTIVATIONS[config.activation.value], limit=config.swiglu_limit or None)

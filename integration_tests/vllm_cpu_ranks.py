@@ -1,0 +1,47 @@
+"""The steps of data parallelism and load balancing that vLLM implements for GPUs only."""
+
+import torch
+from vllm import distributed
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.distributed.eplb.eplb_communicator import create_eplb_communicator
+from vllm.distributed.eplb.rebalance_execute import rearrange_expert_weights_inplace
+
+
+def add_collectives() -> None:
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _all_gatherv, _reduce_scatterv
+
+
+def _all_gatherv(communicator, tensors, dim=0, sizes=None):
+    parts = [None] * communicator.world_size
+    as_bytes = [tensor.contiguous().view(torch.uint8) for tensor in tensors]
+    torch.distributed.all_gather_object(parts, as_bytes, group=communicator.device_group)
+    gathered = zip(tensors, zip(*parts, strict=True), strict=True)
+    return [torch.cat(pieces, dim).view(tensor.dtype) for tensor, pieces in gathered]
+
+
+def _reduce_scatterv(communicator, tensor, dim=0, sizes=None, **_):
+    return communicator.all_reduce(tensor).split(sizes, dim)[communicator.rank_in_group]
+
+
+def route_to_replicas(router, placement: torch.Tensor) -> None:
+    """Have tokens take turns among an expert's replicas. `placement` names each slot's expert."""
+
+    def to_slots(ids: torch.Tensor) -> torch.Tensor:
+        slots = torch.empty_like(ids)
+        for expert in placement.unique():
+            replicas, chosen = (placement == expert).nonzero()[:, 0], ids == expert
+            slots[chosen] = replicas[torch.arange(chosen.sum()) % len(replicas)].to(ids.dtype)
+        return slots
+
+    router.eplb_state, router._apply_eplb_mapping = None, to_slots
+
+
+def move_experts(layer: torch.nn.Module, old: torch.Tensor, new: torch.Tensor) -> None:
+    """vLLM's own rearrangement, which sends weights between the ranks and writes them in place."""
+    group, weights = distributed.get_ep_group(), [layer.get_expert_weights()]
+    buffer = [torch.empty_like(weight) for weight in weights[0]]
+    # For tensors on the CPU, this communicator takes the gloo group.
+    communicator = create_eplb_communicator(group, "torch_nccl", weights, buffer)
+    rearrange_expert_weights_inplace(
+        old[None], new[None], weights, buffer, group.cpu_group, communicator
+    )
