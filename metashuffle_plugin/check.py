@@ -49,9 +49,16 @@ def refusal(model: ModelExperts, device: torch.device) -> str | None:
     """Asks for more of the layer at each step, to tell which part is refused and name its fix."""
     # The engines run a float32 checkpoint in 16 bits.
     dtype = torch.float16 if model.dtype == "float16" else torch.bfloat16
-    sizes = {"experts": model.experts, "top_k": model.top_k, "hidden": model.hidden}
-    ask = partial(support.refusal, **sizes, width=model.local_width, dtype=dtype, device=device)
-    ask = partial(ask, weight_dtype=dtype)
+    ask = partial(
+        support.refusal,
+        experts=model.experts,
+        top_k=model.top_k,
+        hidden=model.hidden,
+        width=model.local_width,
+        dtype=dtype,
+        weight_dtype=dtype,
+        device=device,
+    )
     if reason := ask():
         return reason
     if (scheme := model.quantization) is not None:

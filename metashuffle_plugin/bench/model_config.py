@@ -39,7 +39,7 @@ class ModelExperts:
     dtype: str
     quantization: Quantization | None
     activation: str
-    biased_router: bool
+    custom_router: bool
     shared_expert: bool
 
 
@@ -65,7 +65,7 @@ def _load(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())  # From bytes, so that a byte-order mark is skipped.
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}); fetch it again") from None
+        raise InputError(f"{path} is not valid JSON ({error}); correct or fetch it again") from None
     return as_object(content, f"the top level of {path}")
 
 
@@ -74,7 +74,10 @@ def _describe(config: dict[str, Any], tp: int, ep: int) -> ModelExperts:
         raise InputError("the file has no model_type; pass a model's config.json")
     if not any(config.get(key) for key in _EXPERTS):
         if unknown := [key for key in config if "expert" in key and config[key]]:
-            raise InputError(f"{model_type} has {unknown[0]}, but none of {', '.join(_EXPERTS)}")
+            raise InputError(
+                f"{model_type} has {unknown[0]}, but none of {', '.join(_EXPERTS)}; "
+                "try its layer with metashuffle bench --shape"
+            )
         raise InputError(f"this {model_type} is dense, with no routed experts; pick an MoE model")
     experts, width = _size(config, *_EXPERTS), _size(config, *_WIDTH)
     heads = _size(config, "num_attention_heads") if "num_attention_heads" in config else 0
@@ -90,7 +93,7 @@ def _describe(config: dict[str, Any], tp: int, ep: int) -> ModelExperts:
         dtype=str(config.get("dtype") or config.get("torch_dtype") or "bfloat16"),
         quantization=_quantization(config, width // shards if shards > 1 else 0),
         activation=_activation(config),
-        biased_router=bool(config.get("n_group")) or config.get("scoring_func") == "sigmoid",
+        custom_router=bool(config.get("n_group")) or config.get("scoring_func") == "sigmoid",
         shared_expert=model_type.startswith("llama4") or any(config.get(key) for key in _SHARED),
     )
 

@@ -38,7 +38,7 @@ def stand_in(model: ModelExperts, precision: str | None = None) -> tuple[Case, l
     scheme, router = model.quantization, "A top-1 sigmoid" if case.llama4 else "A softmax"
     differences = {
         "The model's shared expert is left out.": model.shared_expert,
-        f"{router} stands in for the model's router.": model.biased_router,
+        f"{router} stands in for the model's router.": model.custom_router,
         f"Each token has {top_k} of its {model.top_k} routes on this rank.": (
             model.local_experts < model.experts
         ),

@@ -63,8 +63,12 @@ def fault_of(trial: Trial, device: str) -> str | None:
     """How the trial ruined its process. An ordinary error is left for the timing to report."""
     job = json.dumps([trial.peer, astuple(trial.case), trial.tokens, device])
     command = [sys.executable, "-m", __name__, job]
+    # Tunings that were timed on a crowded GPU must not reach the disk. vLLM switches that on.
+    variables = os.environ | {"TRITON_CACHE_AUTOTUNING": "0"}
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
+        done = subprocess.run(
+            command, env=variables, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS
+        )
     except subprocess.TimeoutExpired:
         return f"a trial run did not end within {_TIMEOUT_SECONDS} s"
     if done.returncode == _FAULT_STATUS:

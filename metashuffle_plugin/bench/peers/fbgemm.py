@@ -1,6 +1,6 @@
 """Meta's own MetaShuffling kernels, from FBGEMM GenAI."""
 
-from functools import partial
+from functools import cache, partial
 from unittest.mock import patch
 
 import torch
@@ -18,13 +18,16 @@ def refusal(case: Case) -> str | None:
 
 
 def layer(case: Case, weights: ms.ExpertWeights) -> Layer:
-    from triton import testing
+    from triton import runtime, testing
 
     moe = fbgemm_wheel.kernels()
     w13, w2 = weights.w13.view(-1, case.hidden), weights.w2.view(-1, case.width)
     # By default its autotuner spends 125 ms on each of up to 72 settings of each GEMM. It still
     # tries them all here, so that the peer is as fast as it can be.
     brief_benchmark = partial(testing.do_bench, warmup=1, rep=6)
+    # It also asks the driver for the card's properties twice for each setting, which is slow.
+    driver = runtime.driver.active.utils
+    properties = cache(driver.get_device_properties)
 
     def forward(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         scores = logits.sigmoid()
@@ -42,7 +45,10 @@ def layer(case: Case, weights: ms.ExpertWeights) -> Layer:
         return gemm(inner, w2, sizes, scale, weights.w2_scale.flatten(), **scatter)
 
     def tuned_briefly(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        with patch.object(testing, "do_bench", brief_benchmark):
+        with (
+            patch.object(testing, "do_bench", brief_benchmark),
+            patch.object(driver, "get_device_properties", properties),
+        ):
             return forward(x, logits)
 
     return tuned_briefly
