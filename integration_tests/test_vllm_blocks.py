@@ -17,7 +17,6 @@ FUSED, GIVEN_IDS = "MetaShuffleRoutedExperts", "MetaShuffleExperts"
 LLAMA4 = Model("llama4", top_k=1)
 QWEN3 = Model("qwen3")
 DEEPSEEK = Model("deepseek")
-GLM = Model("glm")
 
 
 def load(model, folder, **options):
@@ -39,7 +38,6 @@ def case(model, precision, experts_class, *marks):
         case(Model("mixtral"), "bf16", FUSED),
         case(DEEPSEEK, "bf16", FUSED),
         case(DEEPSEEK, "block", FUSED),
-        case(GLM, "bf16", FUSED),
         # vLLM needs a CUDA kernel of its own to load per-tensor scales.
         case(QWEN3, "static", FUSED, pytest.mark.gpu),
         case(QWEN3, "modelopt", FUSED, pytest.mark.gpu),
@@ -113,7 +111,9 @@ def test_padding_rows_give_zeros_and_touch_no_other_row(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "model", [QWEN3, dataclasses.replace(GLM, precision="block")], ids=lambda model: model.family
+    "model",
+    [QWEN3, dataclasses.replace(DEEPSEEK, precision="block")],
+    ids=lambda model: model.family,
 )
 def test_reloaded_weights_are_served_and_no_copy_stays(model, tmp_path):
     loaded = load(model, tmp_path / "first")

@@ -41,7 +41,7 @@ LAYOUTS = {
         Model("qwen3", experts=7), TENSOR | EXPERT, FUSED, experts=(range(4), range(4, 7))
     ),
     "expert-round-robin": Layout(
-        Model("deepseek", "block"),
+        Model("glm", "block"),
         TENSOR | EXPERT | ROUND_ROBIN,
         FUSED,
         experts=(range(0, 8, 2), range(1, 8, 2)),
@@ -51,7 +51,9 @@ LAYOUTS = {
     "data-and-expert": Layout(
         Model("llama4", "channel", top_k=1), DATA | EXPERT, GIVEN_IDS, experts=HALVES
     ),
-    "data-and-expert-fp8": Layout(Model("glm", "block"), DATA | EXPERT, GIVEN_IDS, experts=HALVES),
+    "data-and-expert-fp8": Layout(
+        Model("deepseek", "block"), DATA | EXPERT, GIVEN_IDS, experts=HALVES
+    ),
 }
 
 

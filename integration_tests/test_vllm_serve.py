@@ -5,7 +5,6 @@ figures. METASHUFFLE_SERVE_RESULTS names a folder that keeps each server's log, 
 log-probabilities. METASHUFFLE_SERVE_TIMEOUT is the seconds that a server may take to start.
 """
 
-import os
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +23,7 @@ from serve_runs import (
     selected_models,
     send_many_sizes,
 )
-from vllm_server import SMALL_SERVER, Server
+from vllm_server import SMALL_SERVER, START_SECONDS, Server, late_compilations, results_folder
 
 from metashuffle_kernels.providers import fbgemm_wheel
 
@@ -41,10 +40,6 @@ WARM_UP_SECONDS = 30
 every_model = pytest.mark.parametrize("name", MODELS)
 
 
-def late_compilations(run: Run) -> set[str]:
-    return set(re.findall(r"during inference: (\w+)", run.log))
-
-
 def memory_at_a_full_batch(server) -> dict:
     server.probe("probe_memory")  # Forgets the peak of start-up.
     server.complete([[t % 256 for t in range(2046)]], 2)
@@ -55,10 +50,9 @@ def exercise(model: Model, checkpoint: Path, role: str, folder: Path) -> Run:
     run = Run(folder)
     backend = "triton" if role == "triton" else "metashuffle"
     monitor = ("--jit-monitor-mode", "error" if role == "strict" else "warn")
-    timeout = float(os.environ.get("METASHUFFLE_SERVE_TIMEOUT", "600"))
     provider = "fbgemm" if role == "fbgemm" else ""
     with Server(checkpoint, backend, folder, (*SMALL_SERVER, *monitor), provider) as server:
-        if run.step("start", server.wait_until_ready, timeout):
+        if run.step("start", server.wait_until_ready, START_SECONDS):
             run.step("sizes", send_many_sizes, server)
             if role != "strict":
                 run.step("memory", memory_at_a_full_batch, server)
@@ -74,7 +68,7 @@ def exercise(model: Model, checkpoint: Path, role: str, folder: Path) -> Run:
 def runs(tmp_path_factory, request):
     """By model and role: "ours", "triton", "strict" or "fbgemm"."""
     scratch = tmp_path_factory.mktemp("checkpoints")
-    results = Path(os.environ.get("METASHUFFLE_SERVE_RESULTS") or tmp_path_factory.mktemp("serve"))
+    results = results_folder(tmp_path_factory)
     pending = {}
     with ThreadPoolExecutor(3 * len(MODELS)) as pool:
         for name, model in selected_models(request.session).items():
@@ -137,17 +131,17 @@ def test_warm_up_is_announced_and_short(name, runs):
 @every_model
 def test_none_of_our_kernels_compiles_under_traffic(name, runs):
     run = runs[name, "ours"]
-    print(f"\n{name}: {run['sizes']} sizes; compiled late: {sorted(late_compilations(run))}")
+    print(f"\n{name}: {run['sizes']} sizes; compiled late: {sorted(late_compilations(run.log))}")
     assert "JIT monitor activated" in run.log
-    assert not late_compilations(run) & OUR_KERNELS
+    assert not late_compilations(run.log) & OUR_KERNELS
 
 
 @pytest.mark.parametrize("name", STRICT_MODELS)
 def test_serving_with_late_compilation_as_an_error(name, runs):
     run = runs[name, "strict"]
-    assert not late_compilations(run) & OUR_KERNELS
-    if late_compilations(run):
-        pytest.xfail(f"vLLM compiles its own {sorted(late_compilations(run))} under traffic")
+    assert not late_compilations(run.log) & OUR_KERNELS
+    if late_compilations(run.log):
+        pytest.xfail(f"vLLM compiles its own {sorted(late_compilations(run.log))} under traffic")
     print(f"\n{name}: {run['sizes']} sizes served")
     assert "will use mode=error" in run.log
 
@@ -162,5 +156,5 @@ def test_serving_on_fbgemms_kernels(name, runs):
         assert {agreement.holds(MODELS[name].precision) for agreement in found} == {holds}
     assert "MetaShuffle: provider fbgemm" in run.log
     assert "_fbgemm_grouped_gemm" in run["kernels"]
-    assert not {kernel for kernel in late_compilations(run) if "fbgemm" in kernel}
-    assert not late_compilations(run) & OUR_KERNELS
+    assert not {kernel for kernel in late_compilations(run.log) if "fbgemm" in kernel}
+    assert not late_compilations(run.log) & OUR_KERNELS

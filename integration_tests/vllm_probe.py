@@ -1,5 +1,6 @@
 """Methods that `--worker-extension-cls` adds to a test server's worker. Arguments are strings."""
 
+import psutil
 import torch
 
 
@@ -10,8 +11,7 @@ class Probe:
         The change is made in place, so it reaches the captured CUDA graphs too.
         """
         if not hasattr(self, "_probe_originals"):
-            layers = [m for m in self.get_model().modules() if hasattr(m, "w2_weight")]
-            tensors = [_output_factor(layer).data for layer in layers]
+            tensors = [_output_factor(layer).data for layer in _layers(self.get_model())]
             self._probe_originals = [(tensor, tensor.clone()) for tensor in tensors]
         with torch.inference_mode():
             for tensor, original in self._probe_originals:
@@ -26,6 +26,23 @@ class Probe:
         segments = torch.cuda.memory_snapshot()
         graphs = sum(s["total_size"] for s in segments if any(s["segment_pool_id"]))
         return {"peak": peak, "graphs": graphs}
+
+    def probe_held_memory(self) -> dict:
+        """In bytes, now: live tensors, the allocator's pool, and the process's host memory."""
+        torch.cuda.synchronize()
+        return {
+            "tensors": torch.cuda.memory_allocated(),
+            "pool": torch.cuda.memory_reserved(),
+            "host": psutil.Process().memory_info().rss,
+        }
+
+    def probe_placement(self) -> dict:
+        """A number for each of this rank's experts, which tells them apart."""
+        return {"sums": _layers(self.get_model())[0].w2_weight.float().sum((1, 2)).tolist()}
+
+
+def _layers(model: torch.nn.Module) -> list[torch.nn.Module]:
+    return [module for module in model.modules() if hasattr(module, "w2_weight")]
 
 
 def _output_factor(layer: torch.nn.Module) -> torch.Tensor:

@@ -1,9 +1,13 @@
 """Start a real `vllm serve` on 127.0.0.1, talk to it, and stop it."""
 
+import contextlib
+import http.client
 import json
+import os
+import re
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from local_server import HOST, LocalServer
@@ -14,6 +18,16 @@ SMALL_SERVER = (
     *("--kv-cache-memory-bytes", "300000000", "--gpu-memory-utilization", "0.1"),
     *("--max-model-len", "2048", "--max-num-batched-tokens", "2048", "--max-num-seqs", "16"),
 )
+START_SECONDS = float(os.environ.get("METASHUFFLE_SERVE_TIMEOUT", "600"))
+
+
+def results_folder(tmp_path_factory) -> Path:
+    """Where servers keep their logs and figures."""
+    return Path(os.environ.get("METASHUFFLE_SERVE_RESULTS") or tmp_path_factory.mktemp("serve"))
+
+
+def late_compilations(log: str) -> set[str]:
+    return set(re.findall(r"during inference: (\w+)", log))
 
 
 def serve_arguments(
@@ -47,6 +61,7 @@ class Server(LocalServer):
         folder: Path,
         options: Sequence[str] = SMALL_SERVER,
         provider: str = "",
+        variables: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(folder)
         environment = {
@@ -55,6 +70,7 @@ class Server(LocalServer):
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": HOST,
             "METASHUFFLE_PROVIDER": provider,
+            **(variables or {}),
         }
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
         command += serve_arguments(checkpoint, backend, self.port, folder, options)
@@ -62,15 +78,21 @@ class Server(LocalServer):
 
     def complete(self, prompts: list[list[int]], new_tokens: int, **fields: object) -> list[dict]:
         """Decode greedily from prompts of token ids, all at once. Returns one choice for each."""
-        body = {
-            "prompt": prompts,
-            "max_tokens": new_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-        }
-        return self._request("POST", "/v1/completions", body | fields)["choices"]
+        body = _greedy(prompts, new_tokens) | fields
+        return self._request("POST", "/v1/completions", body)["choices"]
+
+    def cancel(self, prompt: list[int], new_tokens: int, lines: int) -> None:
+        """Start a streamed completion, and hang up after some lines of the answer."""
+        body = json.dumps(_greedy([prompt], new_tokens) | {"stream": True})
+        connection = http.client.HTTPConnection(HOST, self.port, timeout=120)
+        with contextlib.closing(connection):
+            connection.request(
+                "POST", "/v1/completions", body, {"Content-Type": "application/json"}
+            )
+            with connection.getresponse() as response:
+                text = b"".join(response.readline() for _ in range(lines))
+        if response.status != 200 or b'"error"' in text:
+            raise RuntimeError(f"a streamed completion answered {response.status}: {text!r}")
 
     def prefill_logprobs(self, prompts: list[list[int]], vocab: int) -> list[list[float]]:
         """The log-probabilities of every token, at each position of each prompt but the first."""
@@ -96,6 +118,10 @@ class Server(LocalServer):
         body = {"method": method, "args": [str(argument) for argument in arguments]}
         return self._request("POST", "/collective_rpc", body)["results"][0]
 
+    def reload_weights(self, checkpoint: Path) -> None:
+        body = {"method": "reload_weights", "kwargs": {"weights_path": str(checkpoint)}}
+        self._request("POST", "/collective_rpc", body)
+
     def kernels_run_by(self, requests: Sequence[tuple[list[list[int]], int]]) -> dict[str, int]:
         """How often each GPU kernel ran in these `complete` calls, from torch's profiler."""
         self._request("POST", "/start_profile")
@@ -103,3 +129,14 @@ class Server(LocalServer):
             self.complete(prompts, new_tokens)
         self._request("POST", "/stop_profile")
         return Counter(event["name"] for event in self._traced_kernels())
+
+
+def _greedy(prompts: list[list[int]], new_tokens: int) -> dict:
+    return {
+        "prompt": prompts,
+        "max_tokens": new_tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+    }

@@ -1,0 +1,126 @@
+"""Real `vllm serve` on two ranks that share the one card gives one rank's log-probabilities.
+
+NCCL takes two ranks on one GPU if they seem to be on different hosts, so each rank is started as a
+node of its own. All servers start together. The variables of test_vllm_serve.py apply.
+"""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import logprobs
+import pytest
+from checkpoints import Model, write_checkpoint
+from local_server import HOST, free_port
+from serve_runs import Run, logprobs_at
+from vllm_server import SMALL_SERVER, START_SECONDS, Server, results_folder
+
+pytestmark = pytest.mark.gpu
+
+# TP splits its blocks as it does Qwen3-235B's. With one layer, FP8 noise flips no later route.
+MODEL = Model("qwen3", "block", hidden=512, width=384, experts=16, top_k=4)
+EAGER = (*SMALL_SERVER, "--enforce-eager", "--disable-custom-all-reduce")
+EXPERT = "--enable-expert-parallel"
+BALANCER = {
+    "num_redundant_experts": 2,
+    "window_size": 20,
+    "step_interval": 20,
+    "use_async": False,
+    "communicator": "torch_gloo",
+}
+
+
+def tensor_nodes(*options: str) -> list[tuple[str, ...]]:
+    options += ("--tensor-parallel-size", "2", "--nnodes", "2")
+    options += ("--master-addr", HOST, "--master-port", str(free_port()))
+    return [(*options, "--node-rank", "0"), (*options, "--node-rank", "1", "--headless")]
+
+
+def data_nodes(*options: str) -> list[tuple[str, ...]]:
+    options += ("--data-parallel-size", "2", "--data-parallel-size-local", "1")
+    options += ("--data-parallel-address", HOST, "--data-parallel-rpc-port", str(free_port()))
+    return [
+        (*options, "--api-server-count", "1"),
+        (*options, "--data-parallel-start-rank", "1", "--headless"),
+    ]
+
+
+# How the two nodes are started, and the share of the layer that each must report.
+LAYOUTS = {
+    "tensor": (tensor_nodes, (), "E=16 K=4 D=512 F=192"),
+    "expert": (tensor_nodes, (EXPERT,), "E=8 K=4 D=512 F=384"),
+    "data": (data_nodes, (EXPERT,), "E=8 K=4 D=512 F=384"),
+    "balanced": (
+        tensor_nodes,
+        (EXPERT, "--enable-eplb", "--eplb-config", json.dumps(BALANCER)),
+        "E=9 K=4 D=512 F=384",
+    ),
+}
+
+
+def one_rank(checkpoint: Path, folder: Path) -> Run:
+    run = Run(folder)
+    with Server(checkpoint, "metashuffle", folder, EAGER) as server:
+        if run.step("start", server.wait_until_ready, START_SECONDS):
+            for factor in (1, logprobs.LOW, logprobs.HIGH):
+                run.step(factor, logprobs_at, server, MODEL, factor)
+    run.save()
+    return run
+
+
+def two_ranks(checkpoint: Path, folder: Path, nodes: list[tuple[str, ...]]) -> Run:
+    def start(rank: int, folder: Path) -> Server:
+        variables = {
+            "NCCL_HOSTID": folder.name,
+            "NCCL_SOCKET_IFNAME": "lo",
+            "NCCL_IB_DISABLE": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+        }
+        return Server(checkpoint, "metashuffle", folder, EAGER + nodes[rank], variables=variables)
+
+    run = Run(folder)
+    with start(0, folder) as server, start(1, folder.with_name(f"{folder.name}-1")) as second:
+        if run.step("start", server.wait_until_ready, START_SECONDS):
+            run.step("first placement", server.probe, "probe_placement")
+            run.step(1, logprobs_at, server, MODEL, 1)
+            run.step("last placement", server.probe, "probe_placement")
+        run.step("second log", second.log)
+    run.save()
+    print(f"{folder.name}: start-up {run.results.get('start')} s, failed steps {[*run.failures]}")
+    return run
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, request):
+    checkpoint = write_checkpoint(MODEL, tmp_path_factory.mktemp("checkpoints") / "qwen3")
+    results = results_folder(tmp_path_factory)
+    items = (item for item in request.session.items if item.module is request.module)
+    selected = {item.callspec.params["layout"] for item in items}
+    with ThreadPoolExecutor(1 + len(selected)) as pool:
+        pending = {"one": pool.submit(one_rank, checkpoint, results / "ranks-one")}
+        for layout in selected:
+            nodes, options, _ = LAYOUTS[layout]
+            folder = results / f"ranks-{layout}"
+            pending[layout] = pool.submit(two_ranks, checkpoint, folder, nodes(*options))
+    return {name: future.result() for name, future in pending.items()}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_two_ranks_match_one(layout, runs):
+    two, one = runs[layout], runs["one"]
+    answers = (two[1], one[1], one[logprobs.LOW], one[logprobs.HIGH])
+    found = {p: logprobs.agreement(*(answer[p] for answer in answers)) for p in logprobs.PHASES}
+    for phase, agreement in found.items():
+        print(f"\n{layout} {phase:>12}: {agreement}", end="")
+    assert not {phase: str(a) for phase, a in found.items() if not a.holds(MODEL.precision)}
+    for log in (two.log, two["second log"]):
+        assert re.search(f"MetaShuffle: provider triton .* serves {LAYOUTS[layout][2]}", log)
+
+
+@pytest.mark.parametrize("layout", ["balanced"])
+def test_the_balancer_moved_experts_during_the_comparison(layout, runs):
+    run = runs[layout]
+    assert run["first placement"] != run["last placement"]
+    assert len(re.findall(r"Rearranged experts +in", run.log)) >= 2
