@@ -39,7 +39,8 @@ def configure(folder: Path | str = "dummy", **options: object) -> ServerArgs:
 
 def publish(arguments: ServerArgs) -> ServerArgs:
     """Make these the arguments of this process, as a scheduler does."""
-    runtime_context.publish(arguments, role="test", ranks=runtime_context.SpawnRanks(world_rank=0))
+    rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+    runtime_context.publish(arguments, role="test", ranks=runtime_context.SpawnRanks(rank))
     initialize_moe_config()
     return arguments
 
@@ -66,6 +67,9 @@ def bare_layer(*, experts=8, top_k=2, size=256, **options: object) -> FusedMoE:
     generator = torch.Generator().manual_seed(0)
     for weight in (layer.w13_weight, layer.w2_weight):
         weight.data.copy_(torch.randn(weight.shape, generator=generator) / size**0.5)
+    for name, bias in layer.named_parameters():
+        if name.endswith("bias"):
+            bias.data.normal_(generator=generator)
     return layer
 
 
@@ -78,7 +82,11 @@ class Loaded:
 
     @classmethod
     def load(cls, model: Model, folder: Path, **options: object) -> "Loaded":
-        arguments = configure(folder, **options)
+        return cls.under(configure(folder, **options), model)
+
+    @classmethod
+    def under(cls, arguments: ServerArgs, model: Model) -> "Loaded":
+        """Load the checkpoint that the arguments of this process name."""
         module = get_model(
             model_config=ModelConfig.from_server_args(arguments),
             load_config=LoadConfig(load_format=arguments.load_format),
@@ -98,4 +106,10 @@ class Loaded:
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
         gate = self.block.router if self.model.family == "llama4" else self.block.gate
+        if self.model.routes_like_deepseek:  # Their gates give float32 on a GPU.
+            x = x.float()
         return torch.nn.functional.linear(x, gate.weight.to(x.dtype))
+
+    def shared_expert(self, x: torch.Tensor) -> torch.Tensor:
+        name = "shared_expert" if self.model.family == "llama4" else "shared_experts"
+        return getattr(self.block, name)(x).float()

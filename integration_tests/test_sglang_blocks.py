@@ -7,22 +7,25 @@ import pytest
 import sglang
 import sglang_blocks
 import torch
-from block_reference import assert_block_matches, assert_rows_match, routed_output
+from block_reference import assert_block_matches, assert_rows_match
 from checkpoints import Model, write_config
 from sglang.srt import runtime_context
 from sglang.srt.arg_groups.model_override_base import resolved_view
 from sglang.srt.layers.moe import utils
 from sglang.srt.layers.moe.topk import BypassedTopKOutput, StandardTopKOutput, TopKOutputFormat
-from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization import fp8
+from sglang.srt.layers.quantization.w8a8_fp8 import W8A8Fp8Config
 from sglang.srt.layers.quantization.w8a8_int8 import W8A8Int8Config
 from sglang_blocks import Loaded, bare_layer, configure, server_args
 from sglang_server import write_sglang_checkpoint
+from torch.nn.functional import gelu, silu
 
 from metashuffle_kernels.limits import MAX_TOKENS
 from metashuffle_plugin.fallback import UnsupportedError
 from metashuffle_plugin.sglang.construction import finish
 
 LLAMA4, QWEN3, DEEPSEEK = Model("llama4", top_k=1), Model("qwen3"), Model("deepseek")
+BLOCK_FP8 = fp8.Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -59,7 +62,7 @@ def check_block(loaded, count):
         output = block.experts(x, given)
         assert torch.equal(x, before)
         if loaded.model.has_shared_expert:
-            output = output.float() + block.shared_expert(x).float()
+            output = output.float() + loaded.shared_expert(x)
         assert_block_matches(loaded.model, x, chosen, output)
 
 
@@ -74,6 +77,9 @@ def check_block(loaded, count):
         case(QWEN3, "static"),
         case(QWEN3, "modelopt"),
         case(Model("mixtral"), "bf16"),
+        case(DEEPSEEK, "bf16"),
+        case(DEEPSEEK, "block"),
+        case(Model("glm"), "bf16"),
     ],
 )
 def test_block_matches_its_checkpoint(model, options, tmp_path):
@@ -82,21 +88,31 @@ def test_block_matches_its_checkpoint(model, options, tmp_path):
         check_block(loaded, count)
 
 
-@pytest.mark.parametrize(
-    ("precision", "fused"), [("bf16", False), ("bf16", True), ("block", False)]
-)
-def test_deepseek_block_matches_its_checkpoint(precision, fused, tmp_path):
-    model = dataclasses.replace(DEEPSEEK, precision=precision)
-    loaded = load(model, tmp_path, enforce_shared_experts_fusion=fused)
+def test_deepseeks_shared_expert_is_served_as_one_more_route(tmp_path):
+    loaded = load(DEEPSEEK, tmp_path, enforce_shared_experts_fusion=True)
     block, x = loaded.block, loaded.tokens(70)
     assert block.topk.topk_config.output_format == TopKOutputFormat.STANDARD
     routes = block.topk(x, loaded.logits(x))
-    assert routes.topk_ids.shape[1] == model.top_k + fused
-    output = block.experts(x, routes).float()
-    if not fused:
-        output += block.shared_experts(x)
-    chosen = (routes.topk_weights[:, : model.top_k], routes.topk_ids[:, : model.top_k])
-    assert_block_matches(model, x, chosen, output)
+    assert routes.topk_ids.shape[1] == DEEPSEEK.top_k + 1
+    chosen = (routes.topk_weights[:, :-1], routes.topk_ids[:, :-1])
+    assert_block_matches(DEEPSEEK, x, chosen, block.experts(x, routes))
+
+
+@pytest.mark.parametrize("recorded", [False, True], ids=["logits", "ids"])
+def test_rows_that_sglang_has_quantised_are_served(recorded, tmp_path, monkeypatch):
+    """As under context parallelism, which sends only the FP8 rows."""
+    monkeypatch.setenv("SGLANG_OPT_MOE_QUANT_ONCE", "1")
+    model = dataclasses.replace(DEEPSEEK, precision="block", width=128)
+    loaded = load(model, tmp_path, enable_return_routed_experts=recorded)
+    block, x = loaded.block, loaded.tokens(5)
+    groups = torch.nn.functional.pad(x.float(), (0, 0, 0, 3), value=1).unflatten(1, (-1, 128))
+    scale = groups.abs().amax(2) / 448
+    quantized = (groups / scale[..., None]).flatten(1).to(torch.float8_e4m3fn)
+    chosen = block.topk.forward_native(x, loaded.logits(x))
+    routes = chosen if recorded else block.topk.forward_cuda(x, loaded.logits(x))
+    column_major = scale.T.contiguous().T
+    output = block.experts(torch.zeros_like(x), routes, pre_quant_input=(quantized, column_major))
+    assert_block_matches(model, x, chosen[:2], output.float() + loaded.shared_expert(x))
 
 
 def test_triton_kernels_serve_the_block_and_say_so(tmp_path, monkeypatch, caplog):
@@ -115,33 +131,49 @@ def test_sglang_routes_when_it_records_the_routes(tmp_path):
 
 def random_batch(layer, count):
     generator = torch.Generator().manual_seed(1)
-    x = torch.randn(count, layer.hidden_size, generator=generator).bfloat16()
+    x = torch.randn(count, layer.hidden_size, generator=generator).to(layer.params_dtype)
     logits = torch.randn(count, layer.num_experts, generator=generator)
     return x, StandardTopKOutput(*logits.softmax(1).topk(layer.top_k), logits)
 
 
-def expected_output(layer, x, routes, **options):
-    matrices = (*layer.w13_weight.chunk(2, dim=1), layer.w2_weight)
-    return routed_output(x.float(), matrices, routes.topk_weights, routes.topk_ids, **options)
+def expected_output(layer, x, routes, activate=lambda gate, up: silu(gate) * up):
+    """Every token through every expert in float32, and then the chosen ones' weighted sum."""
+    projected = torch.einsum("efd,td->tef", layer.w13_weight.float(), x.float())
+    projected += getattr(layer, "w13_weight_bias", 0)
+    hidden = activate(*projected.chunk(1 + layer.moe_runner_config.is_gated, dim=2))
+    outputs = torch.einsum("edf,tef->ted", layer.w2_weight.float(), hidden)
+    outputs += getattr(layer, "w2_weight_bias", 0)
+    chosen = outputs.take_along_dim(routes.topk_ids[..., None], dim=1)
+    return (chosen * routes.topk_weights[..., None]).sum(1)
 
 
-@pytest.mark.parametrize(
-    ("options", "reference", "factor"),
-    [
-        ({"swiglu_limit": 0.5}, {"limit": 0.5}, 1),
-        ({"routed_scaling_factor": 2.5}, {}, 2.5),
-        (
-            {"routed_scaling_factor": 2.5, "apply_router_weight_on_input": True},
-            {"on_input": 1},
-            2.5,
-        ),
-    ],
-    ids=["limit", "scaling", "scaling-and-input-weight"],
-)
-def test_layer_options_are_honoured(options, reference, factor):
+# The layer's arguments, and what SGLang's `triton` runner computes between the two projections.
+LAYER_OPTIONS = {
+    "limit": ({"swiglu_limit": 0.5}, lambda g, u: silu(g.clamp(max=0.5)) * u.clamp(-0.5, 0.5)),
+    "scaling": ({"routed_scaling_factor": 2.5}, lambda g, u: 2.5 * silu(g) * u),
+    "biases": ({"with_bias": True}, lambda g, u: silu(g) * u),
+    "gelu": ({"activation": "gelu"}, lambda g, u: gelu(g) * u),
+    "gelu_tanh": ({"activation": "gelu_tanh"}, lambda g, u: gelu(g, approximate="tanh") * u),
+    "relu2": ({"activation": "relu2", "is_gated": False}, lambda u: u.relu().square()),
+}
+
+
+@pytest.mark.parametrize("name", LAYER_OPTIONS)
+def test_layer_options_are_honoured(name):
+    options, activate = LAYER_OPTIONS[name]
     layer = bare_layer(**options)
     x, routes = random_batch(layer, 20)
-    assert_rows_match(layer(x, routes), factor * expected_output(layer, x, routes, **reference))
+    assert_rows_match(layer(x, routes), expected_output(layer, x, routes, activate))
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_deterministic_inference_makes_a_row_independent_of_its_batch(deterministic):
+    configure(enable_deterministic_inference=deterministic)
+    layer = bare_layer(params_dtype=torch.float32)
+    x, routes = random_batch(layer, 40)
+    rows = zip(*(tensor.split(1) for tensor in (x, *routes)), strict=True)
+    alone = torch.cat([layer(row, StandardTopKOutput(*route)) for row, *route in rows])
+    assert torch.equal(alone, layer(x, routes)) == deterministic
 
 
 def test_routes_of_other_ranks_and_empty_batches_add_nothing():
@@ -185,9 +217,12 @@ def test_torch_compile_keeps_our_experts_at_batch_one():
 
 
 REFUSED_LAYERS = {
-    "biases": {"with_bias": True},
-    "gelu": {"activation": "gelu"},
-    "without a gate": {"is_gated": False},
+    "biases": {"with_bias": True, "quant_config": W8A8Fp8Config(True)},
+    "situ": {"activation": "situ"},
+    "silu without a gate": {"is_gated": False},
+    "relu2 with a gate": {"activation": "relu2"},
+    "swiglu_limit": {"activation": "gelu", "swiglu_limit": 10},
+    "scaling factor": {"routed_scaling_factor": 2.5, "apply_router_weight_on_input": True},
     "gemm1_alpha": {"gemm1_alpha": 1.7, "gemm1_clamp_limit": 7.0},
     "output apart": {"no_combine": True, "inplace": False},
     "top_k": {"experts": 32, "top_k": 17},
@@ -219,20 +254,21 @@ def test_a_layer_that_changes_while_loading_is_refused_or_given_back(monkeypatch
     assert_is_sglangs(model.experts)
 
 
-def test_a_shard_that_splits_scale_blocks_is_refused():
-    fp8 = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
-    with (
-        runtime_context.get_parallel().override(
-            tp_size=4,
-            attn_tp_size=4,
-            moe_tp_size=4,
-            tp_group=None,
-            attn_tp_group=None,
-            moe_tp_group=None,
-        ),
-        pytest.raises(UnsupportedError, match=r"64 columns splits.*--ep-size"),
+def test_a_scale_block_across_gate_and_up_is_refused(monkeypatch):
+    """Ling 3 asks for that layout. At this width its scales have the very shape of ours."""
+    monkeypatch.setattr(fp8, "_is_cuda", True)
+    with pytest.raises(UnsupportedError, match=r"shard of 96 columns; raise --ep-size"):
+        bare_layer(size=96, quant_config=BLOCK_FP8, allow_fp8_blockwise_tail=True)
+
+
+@pytest.mark.parametrize(("backend", "block"), [("metashuffle", [64, 64]), ("triton", [64, 128])])
+def test_split_scale_blocks_are_made_square_for_us_alone(backend, block):
+    configure(moe_runner_backend=backend)
+    groups = dict.fromkeys(("tp_group", "attn_tp_group", "moe_tp_group"))
+    with runtime_context.get_parallel().override(
+        tp_size=4, attn_tp_size=4, moe_tp_size=4, **groups
     ):
-        bare_layer(quant_config=fp8)
+        assert bare_layer(quant_config=BLOCK_FP8).quant_method.weight_block_size == block
 
 
 def test_a_model_that_calls_sglangs_kernel_itself_is_refused(tmp_path):
@@ -248,7 +284,6 @@ def test_a_model_that_calls_sglangs_kernel_itself_is_refused(tmp_path):
     [
         {"enable_lora": True},
         {"moe_a2a_backend": "deepep"},
-        {"enable_deterministic_inference": True},
         {"enable_nvidia_megakernel": True},
         {"cpu_offload_gb": 1},
         {"dwdp_size": 2},
@@ -304,7 +339,7 @@ def test_a_draft_model_follows_its_own_flag_or_else_the_targets(target, draft, o
 def test_those_who_do_not_select_us_see_no_change(backend):
     arguments = configure(moe_runner_backend=backend, cpu_offload_gb=1)
     assert resolved_view(arguments).moe_runner_backend == backend
-    for options in ({}, REFUSED_LAYERS["gelu"]):
+    for options in ({}, REFUSED_LAYERS["situ"]):
         layer = bare_layer(**options)
         assert_is_sglangs(layer)
         assert not hasattr(layer, "metashuffle")

@@ -16,12 +16,10 @@ FORMATS = "BF16, FP16 or FP8 with FP8 activations"
 # The values of `--quantization` under which experts can be in one of FORMATS.
 _QUANTIZATIONS = (None, "fp8", "w8a8_fp8", "compressed-tensors", "modelopt", "modelopt_fp8")
 
-# Options under which SGLang runs experts past its MoE layer, moves their weights between calls,
-# or promises what we do not.
+# Options under which SGLang runs experts past its MoE layer, or moves their weights between calls.
 _UNSUPPORTED = {
     "enable_lora": "LoRA",
     "lora_paths": "LoRA",
-    "enable_deterministic_inference": "batch invariance",
     "enable_nvidia_megakernel": "a megakernel",
     "enable_paged_experts": "paging of experts",
     "kt_weight_path": "KTransformers",

@@ -10,7 +10,7 @@ from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
 from sglang.srt.runtime_context import get_parallel
 
 from metashuffle_plugin.fallback import refuse_or_fall_back
-from metashuffle_plugin.sglang import translation
+from metashuffle_plugin.sglang import routing, translation
 from metashuffle_plugin.sglang.experts import Experts
 
 logger = logging.getLogger(__name__)
@@ -71,11 +71,11 @@ def _finish_layer(block: Any, layer: FusedMoE) -> bool:
         layer.metashuffle = None
         return False
 
-    rule = translation.routing_rule(block, layer)
-    layer.metashuffle.warm_up(rule)
-    if rule is not None:
+    router = routing.from_logits(block, layer)
+    layer.metashuffle.warm_up(router or routing.given_ids(layer))
+    if router is not None:
         block.topk.topk_config.output_format = TopKOutputFormat.BYPASSED
-    return rule is not None
+    return router is not None
 
 
 def _leave(layer: FusedMoE, reason: str) -> None:

@@ -8,11 +8,14 @@ from sglang.srt.layers.dp_attention import is_allocation_symmetric
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput, StandardDispatchOutput
 from sglang.srt.layers.moe.topk import BypassedTopKOutput
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_exec, get_parallel
 
 import metashuffle_kernels as ms
-from metashuffle_kernels.limits import MAX_TOKENS
-from metashuffle_plugin.sglang import translation
+from metashuffle_kernels.limits import FP8, MAX_TOKENS
+from metashuffle_plugin.sglang import routing, translation
+
+# The columns that share a scale, in rows that SGLang quantises.
+_FP8_GROUP = 128
 
 
 class Experts:
@@ -20,29 +23,34 @@ class Experts:
 
     def __init__(self, layer: FusedMoE) -> None:
         self._owner = layer
-        on_input = layer.moe_runner_config.apply_router_weight_on_input
-        self._routing = ms.Routing(layer.top_k, weight_on_input=on_input)
-        self._router_dtype = torch.int32
+        self._router = routing.given_ids(layer)
         self._prepared: ms.MoELayer | None = None
         self._prepared_for: translation.Tensors = ()
-
         # Above the runner, which SGLang skips on a CPU and at batch 1 under torch.compile.
         layer.quant_method.apply = self.apply
-        # Models that find this function quantise the input ahead of the call, for Triton's kernel.
-        self._runner = translation.quantization(layer).runner
-        self._triton_function, self._runner.fused_func = self._runner.fused_func, None
 
     def release(self) -> None:
         """Give the layer back to SGLang's `triton` runner."""
         del self._owner.quant_method.apply
-        self._runner.fused_func = self._triton_function
 
-    def warm_up(self, rule: ms.Routing | None) -> None:
-        """Compile for the loaded weights: to route by `rule`, or without one to be given ids."""
-        if rule is not None:
-            self._routing, self._router_dtype = rule, self._owner.params_dtype
-        self._prepared = None
-        self._layer()
+    def warm_up(self, router: routing.Router) -> None:
+        """Compile for the loaded weights, and for the calls that `router` describes."""
+        self._router, self._prepared = router, None
+        layer = self._layer()
+        if translation.may_get_fp8_rows(self._owner):
+            self._warm_up_for_fp8_rows(layer)
+
+    def _warm_up_for_fp8_rows(self, layer: ms.MoELayer) -> None:
+        owner = self._owner
+        with owner.w2_weight.device:
+            x = torch.zeros(1, owner.hidden_size, dtype=FP8)
+            x_scale = torch.ones(1, owner.hidden_size // _FP8_GROUP, dtype=torch.float32)
+            logits = torch.zeros(1, owner.num_local_experts, dtype=self._router.dtype)
+            weights = torch.zeros(1, owner.top_k, dtype=torch.float32)
+        if logits.is_floating_point():
+            layer(x, logits, x_scale=x_scale)
+        else:
+            layer.experts(x, weights.int(), weights, x_scale=x_scale)
 
     def apply(
         self, layer: FusedMoE, dispatch_output: StandardDispatchOutput
@@ -54,21 +62,25 @@ class Experts:
         if len(x) == 0:
             return StandardCombineInput(out)
 
-        factor = layer.moe_runner_config.routed_scaling_factor or 1.0
+        rows = {"x": x, "out": out}
+        if dispatch_output.hidden_states_pre_quant is not None:
+            # `x` may then hold no values at all, and these two may end in padding.
+            quantized, scale = dispatch_output.hidden_states_pre_quant
+            rows.update(x=quantized[: len(x)], x_scale=scale[: len(x)])
         run: Callable[..., torch.Tensor]
         if isinstance(routes, BypassedTopKOutput):
-            run, inputs = self._layer(), [x, routes.raw_router_logits]
+            run = self._layer()
+            rows.update(router_logits=routes.raw_router_logits)
         else:  # The ids are local, with -1 for other ranks' experts and for padding.
-            run, inputs = self._layer().experts, [x, routes.topk_ids, routes.topk_weights]
-            if factor != 1.0 and not self._routing.weight_on_input:
-                inputs[2], factor = routes.topk_weights * factor, 1.0
+            run = self._layer().experts
+            rows.update(topk_ids=routes.topk_ids, topk_weights=routes.topk_weights)
 
         if len(x) <= MAX_TOKENS:
-            run(*inputs, out=out)
+            run(**rows)
         else:  # Without chunked prefill, only the context length bounds a batch.
-            for *part, out_part in zip(*(t.split(MAX_TOKENS) for t in (*inputs, out)), strict=True):
-                run(*part, out=out_part)
-        return StandardCombineInput(out if factor == 1.0 else out.mul_(factor))
+            for start in range(0, len(x), MAX_TOKENS):
+                run(**{name: tensor[start : start + MAX_TOKENS] for name, tensor in rows.items()})
+        return StandardCombineInput(out)
 
     def _layer(self) -> ms.MoELayer:
         """The layer for the owner's present tensors, prepared anew if SGLang has swapped any."""
@@ -78,10 +90,12 @@ class Experts:
         ):
             self._prepared = ms.MoELayer(
                 translation.expert_weights(self._owner),
-                self._routing,
+                self._router.rule,
                 dtype=self._owner.params_dtype,
-                router_dtype=self._router_dtype,
+                router_dtype=self._router.dtype,
                 activation=translation.activation(self._owner),
+                correction_bias=self._router.correction_bias,
+                batch_invariant=get_exec().deterministic.enable_deterministic_inference,
             )
             self._prepared_for = tensors
         return self._prepared

@@ -20,7 +20,7 @@ TARGET, DRAFT = "moe_runner_backend", "speculative_moe_runner_backend"
 # Set on the `ServerArgs` record once the whole model has been left to SGLang.
 DECLINED = "_metashuffle_declined"
 
-# Either guard alone puts every layer on our experts.
+# Either of the first two guards alone puts every layer on our experts.
 _guard = functools.partial(guard, engine="SGLang", fix=INSTALL_FIX)
 
 
@@ -35,6 +35,8 @@ def register() -> None:
     register_resolution_hook("handle_model_specific_adjustments")(_check_format_first)
     _guard("sglang.srt.layers.moe.fused_moe_triton.layer", "FusedMoE.__init__", _adopt_layers)
     _guard("sglang.srt.model_executor.model_runner", "ModelRunner.load_model", _finish_models)
+    fp8 = "sglang.srt.layers.quantization.fp8"
+    _guard(fp8, "Fp8MoEMethod._tp_weight_block_sizes", _refine_blocks_alike)
     add_moe_runner_backend_choices([NAME])
 
 
@@ -76,6 +78,21 @@ def _adopt_layers(initialize: Callable[..., None]) -> Callable[..., None]:
             from metashuffle_plugin.sglang.construction import adopt
 
             adopt(layer)
+
+    return guarded
+
+
+def _refine_blocks_alike(block_sizes: Callable[..., Any]) -> Callable[..., Any]:
+    """Where a shard splits FP8 scale blocks, SGLang refines w13's rows and w2's columns.
+
+    We take one block shape for both. SGLang's loader repeats the scales to fill any finer grid.
+    """
+
+    def guarded(method: Any, *args: Any, **kwargs: Any) -> Any:
+        up, down = block_sizes(method, *args, **kwargs)
+        if down is not None and _selected(draft=getattr(kwargs.get("layer"), "is_draft", False)):
+            up = down = [up[0], down[1]]
+        return up, down
 
     return guarded
 

@@ -6,7 +6,6 @@ import torch
 from sglang.srt.arg_groups.model_override_base import resolved_view
 from sglang.srt.environ import envs
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
-from sglang.srt.layers.moe.topk import is_expert_remapping_enabled
 from sglang.srt.runtime_context import get_parallel, get_server_args
 
 import metashuffle_kernels as ms
@@ -21,13 +20,6 @@ _METHODS = (
     "ModelOptFp8MoEMethod",
     "CompressedTensorsW8A8Fp8MoE",
 )
-
-# Blocks that hand their router's output to the experts and to nothing else, with its scoring.
-_PLAIN_BLOCKS = {
-    "sglang.srt.models.llama4.Llama4MoE": "sigmoid",
-    "sglang.srt.models.mixtral.MixtralMoE": "softmax",
-    "sglang.srt.models.qwen3_moe.Qwen3MoeSparseMoeBlock": "softmax",
-}
 
 # Models that build SGLang's MoE layer and, for some batches, pass its weights to another kernel.
 _BYPASSING_MODELS = (
@@ -55,6 +47,7 @@ def refusal(layer: FusedMoE) -> str | None:
             activation=layer.moe_runner_config.activation,
             block_shape=_block_shape(layer),
         )
+        or _activation_refusal(layer)
     )
 
 
@@ -82,11 +75,11 @@ def _method_refusal(layer: FusedMoE) -> str | None:
         return "SGLang lays out its weights for a kernel that it picks by itself"
     if getattr(method, "w13_swiglu_interleaved", False):
         return "its gate and up rows are interleaved; unset SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED"
-    down_block = getattr(method, "w2_weight_block_size", None)
-    if down_block is not None and tuple(down_block) != _block_shape(layer):
+    block, width = _block_shape(layer), layer.intermediate_size_per_partition
+    if block is not None and width % block[0]:
         return (
-            f"a shard of {layer.intermediate_size_per_partition} columns splits its FP8 scale "
-            "blocks; raise --ep-size until the shards hold whole blocks"
+            f"the model keeps one FP8 scale block across the gate and up rows of a shard of {width}"
+            " columns; raise --ep-size until the shards hold whole blocks"
         )
     return None
 
@@ -95,60 +88,39 @@ def _option_refusal(layer: FusedMoE) -> str | None:
     config = layer.moe_runner_config
     if layer.top_k is None:
         return "the model does not declare its top-k"
-    if layer.with_bias:
-        return "expert biases are not supported"
-    if not config.is_gated:
-        return "experts without a gate are not supported"
+    if layer.with_bias and not hasattr(layer, "w2_weight_bias"):
+        return f"{type(quantization(layer)).__name__} does not load the experts' biases"
+    if config.apply_router_weight_on_input and config.routed_scaling_factor not in (None, 1):
+        return "a scaling factor on the output, with routing weights on the input, is not supported"
     if config.no_combine or config.no_combine_rows:
         return "the model wants each expert's output apart, and we return only their sum"
     for option in ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit"):
         if (value := getattr(config, option)) is not None:
-            return f"SwiGLU with {option}={value} is not supported"
+            return f"an activation with {option}={value} is not supported"
     return None
 
 
-def routing_rule(block: Any, layer: FusedMoE) -> ms.Routing | None:
-    """The rule that turns the block's logits into routes, or None if SGLang must apply it."""
-    scoring = _PLAIN_BLOCKS.get(f"{type(block).__module__}.{type(block).__name__}")
-    if scoring is None or _needs_sglang_router():
-        return None
-    return ms.Routing(
-        layer.top_k,
-        scoring=scoring,
-        renormalize=bool(block.topk.topk_config.renormalize),
-        weight_on_input=layer.moe_runner_config.apply_router_weight_on_input,
-    )
-
-
-def _needs_sglang_router() -> bool:
-    """Whether SGLang's router has more to do than to pick experts.
-
-    It also maps ids to ranks and replicas, marks padding, and records or replaces the ids.
-    """
-    options, parallel = resolved_view(get_server_args()), get_parallel()
-    return bool(
-        max(parallel.moe_ep_size, parallel.attn_dp_size) > 1
-        or is_expert_remapping_enabled()
-        or options.ep_dispatch_algorithm
-        or options.expert_distribution_recorder_mode
-        or options.enable_return_routed_experts
-        or options.enable_two_batch_overlap
-        or envs.SGLANG_SIMULATE_UNIFORM_EXPERTS.get()
-        or envs.SGLANG_SIMULATE_ROUND_ROBIN_EXPERTS.get()
-    )
+def _activation_refusal(layer: FusedMoE) -> str | None:
+    config = layer.moe_runner_config
+    if config.is_gated != ms.Activation(config.activation).gated:
+        gate = "with" if config.is_gated else "without"
+        return f"the activation {config.activation} {gate} a gate is not supported"
+    if config.swiglu_limit is not None and config.activation != "silu":
+        return f"swiglu_limit with the activation {config.activation} is not supported"
+    return None
 
 
 def tensors(layer: FusedMoE) -> Tensors:
     """The layer's own tensors, not copies: SGLang rewrites them on reloads and in rebalancing."""
     scale = "weight_scale_inv" if hasattr(layer, "w2_weight_scale_inv") else "weight_scale"
-    kinds = ("weight", scale, "input_scale")
+    kinds = ("weight", scale, "input_scale", "weight_bias")
     return tuple(
         getattr(layer, f"{matrix}_{kind}", None) for kind in kinds for matrix in ("w13", "w2")
     )
 
 
 def expert_weights(layer: FusedMoE) -> ms.ExpertWeights:
-    _, _, w13_scale, w2_scale, input_scale, intermediate_scale = tensors(layer)
+    _, _, w13_scale, w2_scale, input_scale, intermediate_scale, w13_bias, w2_bias = tensors(layer)
     return ms.ExpertWeights(
         layer.w13_weight,
         layer.w2_weight,
@@ -157,7 +129,16 @@ def expert_weights(layer: FusedMoE) -> ms.ExpertWeights:
         block_shape=_block_shape(layer),
         input_scale=input_scale,
         intermediate_scale=intermediate_scale,
+        gated=layer.moe_runner_config.is_gated,
+        w13_bias=w13_bias,
+        w2_bias=w2_bias,
     )
+
+
+def may_get_fp8_rows(layer: FusedMoE) -> bool:
+    """Whether the model may quantise the experts' input itself, once or to send it as FP8."""
+    asked = envs.SGLANG_OPT_MOE_QUANT_ONCE.get() or get_parallel().enable_prefill_cp
+    return bool(asked) and _block_shape(layer) is not None
 
 
 def activation(layer: FusedMoE) -> ms.Activation:
