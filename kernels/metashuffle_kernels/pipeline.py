@@ -22,7 +22,7 @@ from metashuffle_kernels.stages.operands import (
     as_weights,
     dense,
 )
-from metashuffle_kernels.stages.plan import TILE_FIELDS, Plan, max_tiles
+from metashuffle_kernels.stages.plan import COUNTERS, TILE_FIELDS, Plan, max_tiles
 from metashuffle_kernels.stages.routing import Router, as_router
 from metashuffle_kernels.target import Target
 from metashuffle_kernels.tiling import Choice, Direct, Grouped, Shuffling
@@ -78,7 +78,7 @@ def _grouped(
     chained, precise, out = target.hopper, problem.precise, dense(batch.out)
     top_k, on_input = problem.routing.top_k, problem.routing.weight_on_input
     router, padding, routes = _routing(problem, batch, buffers)
-    lists = (buffers[name] for name in ("order", "sorted_weights", "tiles", "tile_count"))
+    lists = (buffers[name] for name in ("order", "sorted_weights", "tiles", "counters"))
     plan = Plan._make((*lists, tl.constexpr(choice.block_m)))
     w13, w2 = _matrices(problem, weights)
     x, quantizing = _input(problem, weights, batch, buffers, chained)
@@ -180,7 +180,7 @@ def _shapes(problem: Problem, choice: Choice, tokens: int) -> Shapes:
         shapes["sorted_weights"] = (routes,), torch.float32
         tiles = max_tiles(routes, problem.experts, choice.block_m)
         shapes["tiles"] = (tiles, TILE_FIELDS), torch.int32
-        shapes["tile_count"] = (1,), torch.int32
+        shapes["counters"] = (COUNTERS,), torch.int32
         if problem.fp8:
             shapes["h_scale"] = (routes, cdiv(width, choice.up.block_n)), torch.float32
         if top_k > 1:

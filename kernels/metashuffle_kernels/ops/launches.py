@@ -10,7 +10,7 @@ from metashuffle_kernels.stages import dispatch, launch, shuffle
 from metashuffle_kernels.stages.fusion import Gemm, fuse
 from metashuffle_kernels.stages.gemm import tma_can_read
 from metashuffle_kernels.stages.operands import as_rows, as_weights, dense
-from metashuffle_kernels.stages.plan import TILE_FIELDS, Plan, max_tiles, plan_groups
+from metashuffle_kernels.stages.plan import COUNTERS, TILE_FIELDS, Plan, max_tiles, plan_groups
 from metashuffle_kernels.stages.routing import as_router
 from metashuffle_kernels.target import target_of
 
@@ -63,7 +63,7 @@ def grouped_gemm(
 
     tiles = x.new_empty((max_tiles(rows, groups, block_m), TILE_FIELDS), dtype=torch.int32)
     order = None if indices is None else dense(indices.where(indices < len(out), -1))
-    plan = Plan(order, None, tiles, tiles.new_empty(1), tl.constexpr(block_m))
+    plan = Plan(order, None, tiles, tiles.new_empty(COUNTERS), tl.constexpr(block_m))
     g = Gemm(
         as_rows(dense(x), None if x_scale is None else dense(x_scale)),
         as_weights(w, w_scale, (0, 0) if w_scale is None else (1, 0)),

@@ -79,7 +79,7 @@ def _grouped_gemm_kernel(
     release_next(CHAINED)
     COLUMN_TILES: tl.constexpr = (g.w.ROWS + tile.N - 1) // tile.N
     expert, first, rows, column_tile = load_work(
-        g.plan, tl.program_id(0), tl.load(g.plan.tile_count), COLUMN_TILES, tile.BAND
+        g.plan, tl.program_id(0), tl.load(g.plan.counters), COLUMN_TILES, tile.BAND
     )
     if rows == 0:
         return

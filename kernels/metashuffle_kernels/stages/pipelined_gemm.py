@@ -10,6 +10,10 @@ of a tile's 128 rows, and sits out a tile that ends before it. They swap halves 
 so with short tiles one stores while the other multiplies. The consumers never wait for each other,
 so one scales its FP8 partial sums while the other has the tensor cores.
 
+Blocks claim tiles from a counter as they come free. That evens out tiles of different heights, and
+tiles that share an operand start together and find it in L2. A tile's bits do not depend on who
+takes it. The producer passes each tile's description on with its first stage.
+
 A stage holds two *panels* of weights: gate and up, or else adjacent columns of the output.
 """
 
@@ -48,8 +52,10 @@ from metashuffle_kernels.tiling import Tiling
 
 _ROWS = gl.constexpr(64)  # of one consumer
 _THREADS = gl.constexpr(128)  # of one warpgroup
+_NOTE = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))  # every thread has all four fields
 
-# Triton 3.8 renamed these two, and 3.9 dropped the old name.
+# Triton 3.8 renamed these.
+_sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
@@ -64,11 +70,13 @@ class _Tile(NamedTuple):
     COLUMN_TILES: gl.constexpr
     EXPERT_ROWS: gl.constexpr  # from one expert's weights to the next one's
     ITEM_BYTES: gl.constexpr
+    ARRIVALS: gl.constexpr  # that fill a stage: one for TMA, and one for each thread that gathers
 
 
 class _Ring(NamedTuple):
     a: gl.shared_memory_descriptor  # [2·STAGES, 64, K]: a stage's rows, by half
     w: gl.shared_memory_descriptor  # [STAGES, 2·N, K]
+    notes: gl.shared_memory_descriptor  # [STAGES, 4]: expert, first position, rows, column tile
     full: gl.shared_memory_descriptor  # [STAGES] barriers: the stage's data has arrived
     free: gl.shared_memory_descriptor  # [STAGES] barriers: both consumers are done with it
 
@@ -85,12 +93,8 @@ def pipelined_gemm(g: Gemm, tiling: Tiling, sms: int, chained: bool) -> Launch:
     width = 2 * n // g.w.HALVES.value
     column_tiles = cdiv(g.w.ROWS.value, width)
     shape = (n, k, tiling.stages, tiling.band, width, width - n, column_tiles)
-    args = (
-        g,
-        a_map,
-        tensor_map(w.flatten(0, 1), n),
-        _Tile(*constants(*shape, w.shape[1], w.itemsize)),
-    )
+    sizes = (w.shape[1], w.itemsize, 1 + _THREADS.value * (a_map is None))
+    args = (g, a_map, tensor_map(w.flatten(0, 1), n), _Tile(*constants(*shape, *sizes)))
     grid = (min(sms, len(g.plan.tiles) * column_tiles),)
     return Launch(_pipelined_gemm_kernel, grid, args, chained)
 
@@ -107,34 +111,27 @@ def _pipelined_gemm_kernel(
     ring = _Ring(
         gl.allocate_shared_memory(w_map.dtype, [2 * tile.STAGES, _ROWS, tile.K], w_map.layout),
         gl.allocate_shared_memory(w_map.dtype, [tile.STAGES, 2 * tile.N, tile.K], w_map.layout),
+        gl.allocate_shared_memory(
+            gl.int32, [tile.STAGES, 4], gl.SwizzledSharedLayout(1, 1, 1, [0])
+        ),
         gl.allocate_shared_memory(gl.int64, [tile.STAGES, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [tile.STAGES, 1], mbarrier.MBarrierLayout()),
     )
     for stage in gl.static_range(tile.STAGES):
-        # TMA arrives once, and cp.async once for each of the producer's threads.
-        mbarrier.init(ring.full.index(stage), count=1 + _THREADS if a_map is None else 1)
+        mbarrier.init(ring.full.index(stage), count=tile.ARRIVALS)
         mbarrier.init(ring.free.index(stage), count=2)
     hopper.fence_async_shared()
     wait_for_previous(CHAINED)
     release_next(CHAINED)
-    tile_count = gl.load(g.plan.tile_count)
     gl.warp_specialize(
         [
-            (_consume, (g, ring, tile, tile_count, gl.constexpr(0))),
-            (_consume, (g, ring, tile, tile_count, gl.constexpr(1))),
-            (_produce, (g, ring, tile, tile_count, a_map, w_map)),
+            (_consume, (g, ring, tile, gl.constexpr(0))),
+            (_consume, (g, ring, tile, gl.constexpr(1))),
+            (_produce, (g, ring, tile, a_map, w_map)),
         ],
         worker_num_warps=[4, 4],
         worker_num_regs=[232, 40],
     )
-
-
-@gluon.jit
-def _work(g: Gemm, tile: _Tile, tile_count: gl.tensor, work: gl.tensor) -> tuple[gl.tensor, ...]:
-    expert, first, rows, column_tile = load_work(
-        g.plan, work, tile_count, tile.COLUMN_TILES, tile.BAND
-    )
-    return expert, first, rows, column_tile * tile.WIDTH
 
 
 @gluon.jit
@@ -153,7 +150,6 @@ def _produce(
     g: Gemm,
     ring: _Ring,
     tile: _Tile,
-    tile_count: gl.tensor,
     a_map: tma.tensor_descriptor,
     w_map: tma.tensor_descriptor,
 ) -> None:
@@ -162,13 +158,18 @@ def _produce(
     lane = gl.arange(0, _ROWS, gl.SliceLayout(1, COPY))
     inner = gl.arange(0, tile.K, gl.SliceLayout(0, COPY))[None, :]
     stage, phase = gl.to_tensor(0), gl.to_tensor(1)  # every stage starts out free
-    for work in range(gl.program_id(0), tile_count * tile.COLUMN_TILES, gl.num_programs(0)):
-        expert, first, rows, column = _work(g, tile, tile_count, work)
-        w_row = expert * tile.EXPERT_ROWS + column
+    tile_count, claimed = gl.load(g.plan.counters), g.plan.counters + 1 + (g.activation is None)
+    work = gl.program_id(0)
+    while work < tile_count * tile.COLUMN_TILES:
+        expert, first, rows, column_tile = load_work(
+            g.plan, work, tile_count, tile.COLUMN_TILES, tile.BAND
+        )
+        w_row = expert * tile.EXPERT_ROWS + column_tile * tile.WIDTH
         second_panel = w_row + (g.w.ROWS if g.w.HALVES == 2 else tile.N)
         if a_map is None:
             upper = source_rows(g, first + lane, lane < rows)
             lower = source_rows(g, first + _ROWS + lane, _ROWS + lane < rows)
+        _announce(ring, stage, phase, expert, first, rows, column_tile)
         for k in range(0, g.w.COLUMNS, tile.K):
             full, panels = ring.full.index(stage), ring.w.index(stage)
             a_upper, a_lower = ring.a.index(2 * stage), ring.a.index(2 * stage + 1)
@@ -189,6 +190,40 @@ def _produce(
                 _tma_load(a_map, [first, k], full, a_upper)
                 _tma_load(a_map, [first + _ROWS, k], full, a_lower, pred=rows > _ROWS)
             stage, phase = _advance(stage, phase, tile)
+        work = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
+    _announce(ring, stage, phase, 0, 0, 0, 0)  # a tile of no rows ends the consumers
+    mbarrier.arrive(ring.full.index(stage), count=tile.ARRIVALS)
+
+
+@gluon.jit
+def _announce(
+    ring: _Ring,
+    stage: gl.tensor,
+    phase: gl.tensor,
+    expert: gl.tensor,
+    first: gl.tensor,
+    rows: gl.tensor,
+    column_tile: gl.tensor,
+) -> None:
+    field = gl.arange(0, 4, _NOTE)
+    note = gl.where(
+        field < 2, gl.where(field == 0, expert, first), gl.where(field == 2, rows, column_tile)
+    )
+    mbarrier.wait(ring.free.index(stage), phase)
+    ring.notes.index(stage).store(note)
+    _sync_warpgroup()
+
+
+@gluon.jit
+def _announced(ring: _Ring, stage: gl.tensor, phase: gl.tensor) -> tuple[gl.tensor, ...]:
+    mbarrier.wait(ring.full.index(stage), phase)
+    note = ring.notes.index(stage).load(_NOTE)
+    return _field(note, 0), _field(note, 1), _field(note, 2), _field(note, 3)
+
+
+@gluon.jit
+def _field(note: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    return gl.sum(gl.where(gl.arange(0, 4, _NOTE) == INDEX, note, 0), axis=0)
 
 
 @gluon.jit
@@ -207,20 +242,21 @@ def _sums_layout(columns: int, item_bytes: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _consume(g: Gemm, ring: _Ring, tile: _Tile, tile_count: gl.tensor, ME: gl.constexpr) -> None:
+def _consume(g: Gemm, ring: _Ring, tile: _Tile, ME: gl.constexpr) -> None:
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
-    half, ahead = gl.to_tensor(ME), _work(g, tile, tile_count, gl.program_id(0))
-    for work in range(gl.program_id(0), tile_count * tile.COLUMN_TILES, gl.num_programs(0)):
-        expert, first, rows, column = ahead
-        ahead = _work(g, tile, tile_count, work + gl.num_programs(0))
+    half = gl.to_tensor(ME)
+    expert, first, rows, column_tile = _announced(ring, stage, phase)
+    while rows > 0:
         if rows <= half * _ROWS:
             for _ in range(0, g.w.COLUMNS, tile.K):
                 mbarrier.wait(ring.full.index(stage), phase)
                 mbarrier.arrive(ring.free.index(stage))
                 stage, phase = _advance(stage, phase, tile)
         else:
+            column = column_tile * tile.WIDTH
             stage, phase = _compute(g, ring, tile, stage, phase, expert, first, rows, column, half)
         half ^= 1
+        expert, first, rows, column_tile = _announced(ring, stage, phase)
 
 
 @gluon.jit

@@ -10,12 +10,14 @@ from metashuffle_kernels.stages.launch import (
     Launch,
     cdiv,
     ceil_pow2,
+    constants,
     release_next,
     wait_for_previous,
 )
 
 TILE_FIELDS = 4  # expert, first position, rows, and one that pads an entry to 16 bytes
-_TILE_FIELDS = tl.constexpr(TILE_FIELDS)
+COUNTERS = 4
+_TILE_FIELDS, _COUNTERS = constants(TILE_FIELDS, COUNTERS)
 
 
 class Plan(NamedTuple):
@@ -24,7 +26,8 @@ class Plan(NamedTuple):
     order: torch.Tensor | None  # [T·K] int32, position to route, which is token·K + slot
     weights: torch.Tensor | None  # [T·K] float32, position to routing weight
     tiles: torch.Tensor  # [max_tiles, TILE_FIELDS] int32; a tile's rows belong to one expert
-    tile_count: torch.Tensor  # [1] int32
+    # [COUNTERS] int32: the tiles; then for each GEMM, the work that its blocks have claimed
+    counters: torch.Tensor
     BLOCK_M: tl.constexpr  # the most rows in a tile
 
 
@@ -71,8 +74,13 @@ def _plan_groups_kernel(
     first = tl.sum(tl.where(owns, start[None, :] + nth * plan.BLOCK_M, 0), axis=1)
     left = tl.sum(tl.where(owns, end[None, :], 0), axis=1) - first
     store_tiles(plan, tile, tile < tile_count, owner, first, left)
-    if tl.program_id(0) == 0:
-        tl.store(plan.tile_count, tile_count)
+    reset_counters(plan, tile_count)
+
+
+@triton.jit
+def reset_counters(plan: Plan, tile_count: tl.tensor) -> None:
+    counter = tl.arange(0, _COUNTERS)
+    tl.store(plan.counters + counter, tl.where(counter == 0, tile_count, 0), tl.program_id(0) == 0)
 
 
 @triton.jit

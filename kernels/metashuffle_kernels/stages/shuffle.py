@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from metashuffle_kernels.stages.launch import Launch, cdiv, release_next, wait_for_previous
-from metashuffle_kernels.stages.plan import Plan, store_tiles
+from metashuffle_kernels.stages.plan import Plan, reset_counters, store_tiles
 from metashuffle_kernels.stages.routing import Router, route
 from metashuffle_kernels.tiling import Shuffling
 
@@ -254,7 +254,7 @@ def _place(
         tile = tl.gather(tl.cumsum(tiles, axis=0) - tiles, expert, axis=0) + rank // plan.BLOCK_M
         left = tl.gather(total, expert, axis=0) - rank
         store_tiles(plan, tile, kept & (rank % plan.BLOCK_M == 0), expert, position, left)
-        tl.store(plan.tile_count, tl.sum(tiles, axis=0), tl.program_id(0) == 0)
+        reset_counters(plan, tl.sum(tiles, axis=0))
     else:
         tl.store(listing.experts + position, expert - router.FIRST, kept)
         tl.store(listing.tokens + position, index // router.TOP_K, kept)
