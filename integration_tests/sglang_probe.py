@@ -37,10 +37,25 @@ class SchedulerProbe(Probe):
 
 
 def allow_plain_cpu() -> None:
-    """Outside its CPU build, SGLang imports vLLM's rotary kernel, though it then uses torch's."""
-    if not torch.cuda.is_available():
-        module = "sglang.srt.layers.rotary_embedding.base"
-        when_imported(module, lambda rotary: setattr(rotary, "_is_cpu", True))
+    """Outside its CPU build, SGLang asks for vLLM's rotary kernel, NCCL and a GPU."""
+    if torch.cuda.is_available():
+        return
+
+    def replace(module: str, name: str, change) -> None:
+        when_imported(f"sglang.srt.{module}", lambda m: setattr(m, name, change(getattr(m, name))))
+
+    def without_nccl(create):
+        return lambda *args, **kwargs: create(*args, **kwargs | {"use_pynccl": False})
+
+    def able_to_pad(attention):  # DP attention pads batches with requests of this length.
+        attention.get_cuda_graph_seq_len_fill_value = lambda _: 1
+        return attention
+
+    replace("layers.attention.torch_native_backend", "TorchNativeAttnBackend", able_to_pad)
+    replace("layers.rotary_embedding.base", "_is_cpu", lambda _: True)
+    replace("distributed.parallel_state", "_is_cpu", lambda _: True)
+    replace("distributed.parallel_state", "init_model_parallel_group", without_nccl)
+    replace("layers.moe.token_dispatcher.standard", "get_device", lambda _: lambda: "cpu")
 
 
 def register() -> None:

@@ -1,5 +1,6 @@
 """Start a real `sglang.launch_server` on 127.0.0.1, talk to it, and stop it."""
 
+import importlib.util
 import json
 import secrets
 import sys
@@ -12,13 +13,14 @@ from checkpoints import Model, write_checkpoint, write_config
 from local_server import HOST, LocalServer, free_port
 
 # Enough for the small models of the tests, beside other servers on the same card. Attention and
-# sampling need no library but Triton and torch.
+# sampling need no library but Triton and torch. The cap on tokens sizes the KV cache, so the
+# fraction is high only to leave room for what other processes allocate while this one loads.
 _SMALL = (
     *("--max-total-tokens", "8192", "--context-length", "2048", "--max-running-requests", "16"),
-    *("--chunked-prefill-size", "2048", "--sampling-backend", "pytorch"),
+    *("--chunked-prefill-size", "2048", "--sampling-backend", "pytorch", "--sleep-on-idle"),
 )
 _ON_GPU = (
-    *("--attention-backend", "triton", "--mem-fraction-static", "0.8"),
+    *("--attention-backend", "triton", "--mem-fraction-static", "0.95"),
     *("--cuda-graph-bs-decode", "1", "4", "16", "--cuda-graph-bs-prefill", "16", "512", "2048"),
 )
 _ON_CPU = ("--device", "cpu", "--attention-backend", "torch_native")
@@ -45,17 +47,29 @@ def write_sglang_checkpoint(model: Model, folder: Path, device: str = "cpu") -> 
     return folder
 
 
+def worker_variables() -> dict[str, str]:
+    """They keep an engine on loopback, and spare it the import of hundreds of other models."""
+    models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
+    unused = {path.stem for path in models.glob("*.py")} - {"deepseek_v2", "mllama4", "qwen3_moe"}
+    return {
+        "SGLANG_DISABLED_MODEL_ARCHS": ",".join(sorted(unused)),
+        "SGLANG_HOST_IP": HOST,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+
+
 def prepare(folder: Path) -> dict[str, str]:
-    """Put the probe into `folder`, and return the variables that keep an engine on loopback."""
+    """Put the probe into `folder`, and return the variables for an engine that uses it."""
     sglang_probe.install(folder)
     store = folder.resolve() / "rendezvous"
     store.unlink(missing_ok=True)
     return {
         sglang_probe.FOLDER_VARIABLE: str(folder.resolve()),
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{store}",
-        "SGLANG_HOST_IP": HOST,
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
+        "SGLANG_CPU_OMP_THREADS_BIND": "0|1",  # Else two ranks on a CPU need two NUMA nodes.
+        "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+        **worker_variables(),
     }
 
 
@@ -66,6 +80,7 @@ class Server(LocalServer):
         self, checkpoint: Path, backend: str, folder: Path, options: Sequence[str] = ()
     ) -> None:
         super().__init__(folder)
+        self._checkpoint = checkpoint
         key = secrets.token_hex(16)  # SGLang opens its profiler only to an administrator.
         self._headers = {"Authorization": f"Bearer {key}"}
         command = [
@@ -111,6 +126,10 @@ class Server(LocalServer):
         (self.folder / "call.json").write_text(json.dumps([method, [str(a) for a in arguments]]))
         self._request("POST", "/flush_cache?timeout=30")
         return json.loads(answer.read_text())
+
+    def reload_weights(self) -> None:
+        """Have the running server read its checkpoint again, as a trainer would."""
+        self._request("POST", "/update_weights_from_disk", {"model_path": str(self._checkpoint)})
 
     def profile(self, requests: Sequence[tuple[list[list[int]], int]]) -> list[dict]:
         """The GPU kernels that ran in these `complete` calls, as events of torch's profiler."""

@@ -80,6 +80,19 @@ def measure(server: Server, vocab: int, workload: str) -> dict:
     }
 
 
+def reload_weights(server: Server, vocab: int) -> dict:
+    """How far decoding's log-probabilities move with changed weights, and after a reload."""
+
+    def answer() -> torch.Tensor:
+        return torch.tensor(server.decode_logprobs([[1, 2, 3]], 8, vocab)[0][1][1:])
+
+    before = answer()
+    server.probe("probe_scale_experts", logprobs.LOW)
+    changed = answer()
+    server.reload_weights()
+    return {"changed": before.dist(changed).item(), "reloaded": before.dist(answer()).item()}
+
+
 def exercise(server: Server, model, role: str) -> Run:
     run = Run(server.folder)
     timeout = float(os.environ.get("METASHUFFLE_SERVE_TIMEOUT", "600"))
@@ -90,6 +103,8 @@ def exercise(server: Server, model, role: str) -> Run:
             run.step(factor, logprobs_at, server, model, factor)
         run.step("compiled late", server.probe, "probe_compilations")
         run.step("restore", server.probe, "probe_scale_experts", 1)
+        # The profiler is slow to start for the first time, so all servers do that side by side.
+        run.step("first profile", lambda: len(server.profile([([[1]], 2)])))
     print(f"{run.folder.name}: start-up {run.results.get('start')} s, failed {[*run.failures]}")
     run.save()
     return run
@@ -117,6 +132,8 @@ def runs(tmp_path_factory, request):
             if "start" in run.results:
                 for workload in WORKLOADS:
                     run.step(workload, measure, servers[name, role], MODELS[name].vocab, workload)
+                if role == "ours":
+                    run.step("reload", reload_weights, servers[name, role], MODELS[name].vocab)
                 run.save()
     shutil.rmtree(scratch)
     return finished
@@ -156,6 +173,12 @@ def test_none_of_our_kernels_compiles_under_traffic(name, runs):
     print(f"\n{name}: {run['sizes']} sizes; compiled late: {sorted(set(run['compiled late']))}")
     assert OUR_KERNELS & set(run["compiled early"])
     assert not OUR_KERNELS & set(run["compiled late"])
+
+
+@every_model
+def test_reloaded_weights_reach_the_captured_graphs(name, runs):
+    distances = runs[name, "ours"]["reload"]
+    assert distances["reloaded"] < distances["changed"] / 10
 
 
 @every_model
