@@ -39,6 +39,11 @@ class Model:
     hidden: int = 128
     width: int = 512
     max_tokens: int = 22
+    corrected: bool = False
+
+    @property
+    def bias(self):
+        return torch.linspace(-0.2, 0.2, self.experts, device=DEVICE) if self.corrected else None
 
     @property
     def hosts(self):
@@ -76,6 +81,7 @@ class Model:
             "mode": mode,
             "max_tokens": self.max_tokens,
             "expert_map": None if self.placement == "default" else expert_map,
+            "correction_bias": self.bias,
             "shared_expert": shared,
             "dtype": dtype_of(self.precision),
             "provider": self.provider,
@@ -99,12 +105,13 @@ class Model:
         if len(x) == 0:
             return
         routed, shared = self.whole()
-        want = reference_moe(x, logits, routed, self.routing)
+        want = reference_moe(x, logits, routed, self.routing, bias=self.bias)
         if shared is not None:
             want += reference_moe(x, logits[:, :1], shared, ms.Routing(1))
         assert_rows_close(got, want, self.precision)
 
         options = {"shared_expert": shared, "max_tokens": self.max_tokens}
+        options["correction_bias"] = self.bias
         one_rank = ms.MoELayer(
             routed, self.routing, dtype=x.dtype, router_dtype=logits.dtype, **options
         )

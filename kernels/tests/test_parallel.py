@@ -32,10 +32,11 @@ cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="is for gloo ranks")
 
 # Ranks, and those of one host. More than four take too long to take turns on one GPU.
 GRIDS = [(2, 1), (4, 1), (4, 2), *(pytest.param(8, tp, marks=cpu_only) for tp in (1, 4))]
+DEEPSEEK = ms.Routing(8, "sigmoid", True, groups=4, top_groups=3, scaling_factor=2.5)
 MODELS = {
     "bf16": Model(),
     "llama4-fp8-channel": Model("fp8-channel", LLAMA4),
-    "fp8-block": Model("fp8-block", ms.Routing(8), shared=False),
+    "fp8-block": Model("fp8-block", DEEPSEEK, shared=False, corrected=True),
     "fp32-uneven": Model("fp32", ms.Routing(3), placement="uneven"),
 }
 ON_KERNELS = Model(provider="triton", experts=4, width=64, max_tokens=5, routing=ms.Routing(2))
@@ -134,7 +135,7 @@ def bytes_sent(model, mode, tokens, routing, deduplicated=True):
 
 def visits(model, tokens, routing, own_too=False):
     """The other hosts that hold an expert of a token, summed over this host's tokens."""
-    ids, _ = reference_routes(model.batch(tokens, routing)[1], model.routing)
+    ids, _ = reference_routes(model.batch(tokens, routing)[1], model.routing, model.bias)
     hosts = (ids // (model.experts // model.hosts)).tolist()
     return sum(len({host for host in row if own_too or host != model.host}) for row in hosts)
 
