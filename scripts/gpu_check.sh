@@ -8,27 +8,25 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 mkdir -p results
 
-parallel=(--numprocesses logical --maxprocesses 12 --dist loadgroup)
-
 kernels() {
-    python3 -m pytest "${parallel[@]}" --ignore kernels/tests/test_choices.py kernels/tests
+    python3 -m pytest --numprocesses logical --maxprocesses 12 --dist loadgroup \
+        --ignore kernels/tests/test_choices.py kernels/tests
     python3 -m pytest -s kernels/tests/test_choices.py  # It times kernels, so it runs alone.
 }
 
 # Without the caching allocator every tensor is an allocation of its own, whose bounds are checked.
-# CUDA graphs need that allocator, so their tests are left out.
+# CUDA graphs need that allocator, so their tests are left out. The sanitizer can crash over
+# pytest's workers, so this is one process.
 sanitizer() {
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-        compute-sanitizer --target-processes all --error-exitcode 1 --report-api-errors no \
-        python3 -m pytest "${parallel[@]}" kernels/tests/test_faults.py \
-        -k "not graph and not reloaded"
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
+        python3 -m pytest kernels/tests/test_faults.py -k "not graph and not reloaded"
 }
 
-vllm() { python3 -m pytest -s -m gpu integration_tests; }
+vllm() { python3 -m pytest -s integration_tests; }
 
 sglang() { python3 -m pytest -s integration_tests/test_sglang_*.py; }
 
-bench() { python3 -m metashuffle_plugin.cli bench --json results/layer.json; }
+bench() { python3 -m metashuffle_plugin.cli bench --out results/layer.json; }
 
 [ $# -gt 0 ] || set -- kernels sanitizer vllm bench
 for step in "$@"; do
