@@ -7,7 +7,6 @@ import pytest
 import sglang
 import sglang_blocks
 import torch
-import triton.language as tl
 from block_reference import assert_block_matches, assert_rows_match
 from checkpoints import Model, write_config
 from sglang.srt import runtime_context
@@ -20,7 +19,6 @@ from sglang.srt.layers.quantization.w8a8_int8 import W8A8Int8Config
 from sglang_blocks import Loaded, bare_layer, configure, server_args
 from sglang_server import write_sglang_checkpoint
 from torch.nn.functional import gelu, silu
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from metashuffle_kernels.limits import MAX_TOKENS
 from metashuffle_plugin.fallback import UnsupportedError
@@ -118,16 +116,6 @@ def test_rows_that_sglang_has_quantised_are_served(recorded, tmp_path, monkeypat
 
 
 def test_triton_kernels_serve_the_block_and_say_so(tmp_path, monkeypatch, caplog):
-    splat = InterpreterBuilder.create_splat
-
-    def keep_booleans(builder, shape, scalar):
-        """Triton 3.9's interpreter spreads a scalar comparison as integers, then rejects them."""
-        spread = splat(builder, shape, scalar)
-        if scalar.data.dtype == bool:
-            return TensorHandle(spread.data.astype(bool), tl.int1)
-        return spread
-
-    monkeypatch.setattr(InterpreterBuilder, "create_splat", keep_booleans)
     monkeypatch.setenv("METASHUFFLE_PROVIDER", "triton")
     caplog.set_level("INFO")
     loaded = load(dataclasses.replace(LLAMA4, precision="channel", width=128), tmp_path)

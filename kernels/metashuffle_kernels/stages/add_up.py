@@ -50,7 +50,8 @@ def _add_up_kernel(
         row = token + stride * rank
         if positions is not None:
             row = tl.load(positions + row).to(tl.int64)
-        total += tl.load(parts + row * D + columns, inside & (row >= 0), other=0.0).to(tl.float32)
+        mask = tl.where(row >= 0, inside, False)
+        total += tl.load(parts + row * D + columns, mask, other=0.0).to(tl.float32)
     if shared is not None:
         total += tl.load(shared + token * D + columns, inside, other=0.0).to(tl.float32)
     tl.store(out + token * D + columns, total.to(out.dtype.element_ty), inside)

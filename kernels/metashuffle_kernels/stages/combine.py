@@ -40,7 +40,7 @@ def _combine_kernel(
     total = tl.zeros([BLOCK], tl.float32)
     for slot in tl.static_range(TOP_K):
         route = token * TOP_K + slot
-        mask = (tl.load(ids + route) >= 0) & (columns < D)
+        mask = tl.where(tl.load(ids + route) >= 0, columns < D, False)
         total += tl.load(results + route * D + columns, mask, other=0.0).to(tl.float32)
     tl.store(out + token * D + columns, total.to(out.dtype.element_ty), columns < D)
 

@@ -34,6 +34,7 @@ class Launch(NamedTuple):
     def keywords(self) -> dict[str, Any]:
         """Every kernel's last parameter is CHAINED; the others here are the compiler's."""
         options = {"CHAINED": self.chained, "num_warps": self.warps, "num_stages": self.stages}
+        options["enable_fp_fusion"] = True  # Triton 3.9 warns that this default will change.
         return options | {"launch_pdl": True} if self.chained else options
 
 

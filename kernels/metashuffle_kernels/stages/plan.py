@@ -80,7 +80,8 @@ def _plan_groups_kernel(
 @triton.jit
 def reset_counters(plan: Plan, tile_count: tl.tensor) -> None:
     counter = tl.arange(0, _COUNTERS)
-    tl.store(plan.counters + counter, tl.where(counter == 0, tile_count, 0), tl.program_id(0) == 0)
+    if tl.program_id(0) == 0:
+        tl.store(plan.counters + counter, tl.where(counter == 0, tile_count, 0))
 
 
 @triton.jit
