@@ -88,6 +88,16 @@ def test_block_matches_its_checkpoint(model, options, tmp_path):
         check_block(loaded, count)
 
 
+@pytest.mark.parametrize("model", [DEEPSEEK, Model("glm")], ids=["deepseek", "glm"])
+def test_the_whole_block_applies_the_scaling_factor_once(model, tmp_path):
+    loaded = load(model, tmp_path)
+    block, x = loaded.block, loaded.tokens(5)
+    assert block.experts.moe_runner_config.routed_scaling_factor > 2
+    once = block.experts(x, block.topk.forward_native(x, loaded.logits(x))).float()
+    routed = block(x.clone()).float() - loaded.shared_expert(x)
+    assert routed.norm().item() == pytest.approx(once.norm().item(), rel=0.05)
+
+
 def test_deepseeks_shared_expert_is_served_as_one_more_route(tmp_path):
     loaded = load(DEEPSEEK, tmp_path, enforce_shared_experts_fusion=True)
     block, x = loaded.block, loaded.tokens(70)

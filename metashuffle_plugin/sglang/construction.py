@@ -71,6 +71,10 @@ def _finish_layer(block: Any, layer: FusedMoE) -> bool:
         layer.metashuffle = None
         return False
 
+    # We apply the scaling factor, as SGLang's CUDA runner does. Elsewhere the block would, again.
+    scaled = layer.moe_runner_config.routed_scaling_factor is not None
+    if scaled and not layer.w2_weight.is_cuda and hasattr(block, "routed_scaling_factor"):
+        block.routed_scaling_factor = 1.0
     router = routing.from_logits(block, layer)
     layer.metashuffle.warm_up(router or routing.given_ids(layer))
     if router is not None:
