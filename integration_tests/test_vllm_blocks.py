@@ -122,7 +122,7 @@ def test_reloaded_weights_are_served_and_no_copy_stays(model, tmp_path):
 
     staged = []
     method = loaded.routed_experts.quant_method
-    first = method.moe_kernel.fused_experts._prepared
+    first = method.moe_kernel.fused_experts._cache.layer
     process = method.process_weights_after_loading
     method.process_weights_after_loading = lambda layer: (
         staged.append(weakref.ref(layer.w13_weight)),
@@ -143,5 +143,5 @@ def test_reloaded_weights_are_served_and_no_copy_stays(model, tmp_path):
     loaded.assert_right(x, loaded(x))
 
     # A captured graph goes on reading the tensors of the layer that was prepared first.
-    method.moe_kernel.fused_experts._prepared = first
+    method.moe_kernel.fused_experts._cache.layer = first
     loaded.assert_right(x, loaded(x))

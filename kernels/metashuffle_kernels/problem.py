@@ -1,5 +1,6 @@
 """A layer as providers see it: its static description, and the tensors of one call."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -88,6 +89,12 @@ class Batch(NamedTuple):
     expert_map: torch.Tensor | None = None  # [global E] int32
     correction_bias: torch.Tensor | None = None  # [global E]
     workspace: torch.Tensor | None = None  # uint8
+
+    @property
+    def kind(self) -> Hashable:
+        """What kernels are compiled for, besides the problem."""
+        dtypes = (t if t is None else t.dtype for t in (self.logits, self.ids, self.weights))
+        return (*dtypes, None if self.x_scale is None else self.x_scale.shape[1])
 
     def rows(self, index: slice | torch.Tensor) -> "Batch":
         """The batch of some of the tokens. A slice gives views."""

@@ -20,7 +20,11 @@ def refusal(
     weight_dtype: torch.dtype,
     device: torch.device | str,
     activation: str = "silu",
+    limit: float | None = None,
     block_shape: tuple[int, int] | None = None,
+    static_scales: bool = False,
+    biased: bool = False,
+    batch_invariant: bool = False,
 ) -> str | None:
     """Why no provider can serve this layer, or None if one can. `experts` counts all ranks."""
     try:
@@ -37,7 +41,12 @@ def refusal(
             weight_dtype=weight_dtype,
             device=torch.device(device),
             routing=Routing(top_k),
-            activation=Activation(activation),
+            activation=Activation(activation, limit),
+            scale_block=block_shape or (0, 0),
+            static_input=static_scales,
+            static_intermediate=static_scales,
+            biased=biased,
+            batch_invariant=batch_invariant,
         )
         providers.candidates(problem, None)
     except (TypeError, ValueError) as error:

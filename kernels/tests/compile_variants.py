@@ -45,7 +45,8 @@ def launches(architecture, precision, routing, router_dtype, experts, width, opt
 
 
 def main(architecture):
-    for layer in LAYERS:
+    # The later layers only steer the choice among Hopper's kernels.
+    for layer in LAYERS if architecture == 90 else LAYERS[:5]:
         if architecture < 89 and layer[0].startswith("fp8"):
             continue
         for launch in launches(architecture, *layer):

@@ -22,7 +22,7 @@ from cases import (
 )
 
 import metashuffle_kernels as ms
-from metashuffle_kernels import choices
+from metashuffle_kernels import choices, support
 from metashuffle_kernels.providers import fbgemm_wheel
 
 E, D, F = 16, 1024, 1024
@@ -53,6 +53,22 @@ def inputs(tokens, experts=E):
 def test_layers_that_its_kernels_do_not_cover_are_refused(precision, hidden, width, cause):
     with pytest.raises(ValueError, match=f"'fbgemm' cannot serve this layer.*{cause}"):
         make_layer(random_weights(1, hidden, width, precision), LLAMA4, precision, 1, "fbgemm")
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ({"block_shape": (128, 128)}, "per channel"),
+        ({"static_scales": True}, "dynamic"),
+        ({"limit": 7.0}, "without a limit"),
+        ({"biased": True}, "without biases"),
+        ({"batch_invariant": True}, "batch invariance"),
+    ],
+)
+def test_an_engine_learns_of_a_refusal_before_it_loads_weights(option, cause, monkeypatch):
+    monkeypatch.setenv("METASHUFFLE_PROVIDER", "fbgemm")
+    layer = {"experts": E, "top_k": 1, "hidden": D, "width": F, "device": DEVICE}
+    assert cause in support.refusal(**layer, dtype=torch.bfloat16, weight_dtype=FP8, **option)
 
 
 def test_a_wheel_for_another_torch_is_refused_without_an_import(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from cases import assert_rows_close, make_layer, randn, random_weights, referenc
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import choices
+from metashuffle_kernels.providers.triton import PortableProvider
 from metashuffle_kernels.target import capability
 
 
@@ -25,6 +26,22 @@ def test_the_choice_is_logged_once_for_layers_of_one_shape(caplog):
             make_layer(random_weights(3, 24, 8, "fp32"), ms.Routing(1), "fp32", 1, "torch")
     assert len(caplog.messages) == 1
     assert "provider torch (plain PyTorch; requested) serves E=3 K=1 D=24 F=8" in caplog.text
+
+
+def test_a_shared_provider_warms_up_for_each_kind_of_router(monkeypatch):
+    warm_up, kinds = PortableProvider.warm_up, []
+
+    def recorded(provider, weights, example):
+        kinds.append("ids" if example.logits is None else "logits")
+        warm_up(provider, weights, example)
+
+    monkeypatch.setattr(PortableProvider, "warm_up", recorded)
+    weights = random_weights(2, 40, 16, "fp32")
+    for dtype in (torch.float32, torch.int32, torch.int32):
+        layer = make_layer(weights, ms.Routing(1), "fp32", 1, router_dtype=dtype)
+    assert kinds == ["logits", "ids"]
+    layer.experts(randn(1, 40), randn(1, 1).int() * 0, randn(1, 1))
+    assert len(kinds) == 2
 
 
 @pytest.mark.gpu

@@ -8,10 +8,11 @@ from sglang.srt.layers.dp_attention import is_allocation_symmetric
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput, StandardDispatchOutput
 from sglang.srt.layers.moe.topk import BypassedTopKOutput
-from sglang.srt.runtime_context import get_exec, get_parallel
+from sglang.srt.runtime_context import get_parallel
 
 import metashuffle_kernels as ms
-from metashuffle_kernels.limits import FP8, MAX_TOKENS
+from metashuffle_kernels.limits import MAX_TOKENS
+from metashuffle_plugin.preparation import LayerCache, warm_up_for_fp8_rows
 from metashuffle_plugin.sglang import routing, translation
 
 # The columns that share a scale, in rows that SGLang quantises.
@@ -24,8 +25,7 @@ class Experts:
     def __init__(self, layer: FusedMoE) -> None:
         self._owner = layer
         self._router = routing.given_ids(layer)
-        self._prepared: ms.MoELayer | None = None
-        self._prepared_for: translation.Tensors = ()
+        self._cache = LayerCache(self._prepare)
         # Above the runner, which SGLang skips on a CPU and at batch 1 under torch.compile.
         layer.quant_method.apply = self.apply
 
@@ -35,22 +35,12 @@ class Experts:
 
     def warm_up(self, router: routing.Router) -> None:
         """Compile for the loaded weights, and for the calls that `router` describes."""
-        self._router, self._prepared = router, None
-        layer = self._layer()
-        if translation.may_get_fp8_rows(self._owner):
-            self._warm_up_for_fp8_rows(layer)
-
-    def _warm_up_for_fp8_rows(self, layer: ms.MoELayer) -> None:
-        owner = self._owner
-        with owner.w2_weight.device:
-            x = torch.zeros(1, owner.hidden_size, dtype=FP8)
-            x_scale = torch.ones(1, owner.hidden_size // _FP8_GROUP, dtype=torch.float32)
-            logits = torch.zeros(1, owner.num_local_experts, dtype=self._router.dtype)
-            weights = torch.zeros(1, owner.top_k, dtype=torch.float32)
-        if logits.is_floating_point():
-            layer(x, logits, x_scale=x_scale)
-        else:
-            layer.experts(x, weights.int(), weights, x_scale=x_scale)
+        self._router, self._cache = router, LayerCache(self._prepare)
+        owner, layer = self._owner, self._layer()
+        if translation.may_get_fp8_rows(owner):
+            columns = owner.num_local_experts if router.dtype.is_floating_point else owner.top_k
+            row = owner.w2_weight.new_zeros((1, columns), dtype=router.dtype)
+            warm_up_for_fp8_rows(layer, row, owner.hidden_size, _FP8_GROUP)
 
     def apply(
         self, layer: FusedMoE, dispatch_output: StandardDispatchOutput
@@ -83,19 +73,15 @@ class Experts:
         return StandardCombineInput(out)
 
     def _layer(self) -> ms.MoELayer:
-        """The layer for the owner's present tensors, prepared anew if SGLang has swapped any."""
-        tensors = translation.tensors(self._owner)
-        if self._prepared is None or any(
-            new is not old for new, old in zip(tensors, self._prepared_for, strict=True)
-        ):
-            self._prepared = ms.MoELayer(
-                translation.expert_weights(self._owner),
-                self._router.rule,
-                dtype=self._owner.params_dtype,
-                router_dtype=self._router.dtype,
-                activation=translation.activation(self._owner),
-                correction_bias=self._router.correction_bias,
-                batch_invariant=get_exec().deterministic.enable_deterministic_inference,
-            )
-            self._prepared_for = tensors
-        return self._prepared
+        return self._cache.get(*translation.tensors(self._owner))
+
+    def _prepare(self) -> ms.MoELayer:
+        return ms.MoELayer(
+            translation.expert_weights(self._owner),
+            self._router.rule,
+            dtype=self._owner.params_dtype,
+            router_dtype=self._router.dtype,
+            activation=translation.activation(self._owner),
+            correction_bias=self._router.correction_bias,
+            batch_invariant=translation.batch_invariant(),
+        )

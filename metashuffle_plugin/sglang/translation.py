@@ -6,7 +6,7 @@ import torch
 from sglang.srt.arg_groups.model_override_base import resolved_view
 from sglang.srt.environ import envs
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
-from sglang.srt.runtime_context import get_parallel, get_server_args
+from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import support
@@ -45,7 +45,11 @@ def refusal(layer: FusedMoE) -> str | None:
             weight_dtype=layer.w2_weight.dtype,
             device=layer.w2_weight.device,
             activation=layer.moe_runner_config.activation,
+            limit=layer.moe_runner_config.swiglu_limit,
             block_shape=_block_shape(layer),
+            static_scales=getattr(layer, "w2_input_scale", None) is not None,
+            biased=bool(layer.with_bias),
+            batch_invariant=batch_invariant(),
         )
         or _activation_refusal(layer)
     )
@@ -144,6 +148,10 @@ def may_get_fp8_rows(layer: FusedMoE) -> bool:
 def activation(layer: FusedMoE) -> ms.Activation:
     config = layer.moe_runner_config
     return ms.Activation(config.activation, limit=config.swiglu_limit)
+
+
+def batch_invariant() -> bool:
+    return bool(get_exec().deterministic.enable_deterministic_inference)
 
 
 def _block_shape(layer: FusedMoE) -> tuple[int, int] | None:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padd
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 import metashuffle_kernels as ms
+from metashuffle_plugin.preparation import LayerCache, warm_up_for_fp8_rows
 from metashuffle_plugin.vllm import ranks, routing, translation
 
 logger = logging.getLogger(__name__)
@@ -39,8 +41,10 @@ class _Experts(mk.FusedMoEExperts):
     _owner: RoutedExperts
     _routing: ms.Routing
     _router_dtype: torch.dtype
-    _prepared: ms.MoELayer | None = None
-    _prepared_for: tuple[torch.Tensor | None, ...] = (None, None, None)
+
+    @cached_property
+    def _cache(self) -> LayerCache:
+        return LayerCache(self._prepare)
 
     @staticmethod
     def activation_format() -> mk.FusedMoEActivationFormat:
@@ -56,7 +60,8 @@ class _Experts(mk.FusedMoEExperts):
         # Not kept: during a reload, `owner` holds staging tensors that must be freed afterwards.
         layer = self._prepare()
         if group := ranks.input_scale_group(self.moe_config, self.quant_config):
-            self._warm_up_for_fp8_rows(layer, group)
+            ids = owner.w2_weight.new_zeros((1, rule.top_k), dtype=dtype)
+            warm_up_for_fp8_rows(layer, ids, self.moe_config.hidden_dim, group)
         seconds = time.perf_counter() - start
         logger.log(
             logging.INFO if seconds >= _REPORTED_SECONDS else logging.DEBUG,
@@ -65,16 +70,6 @@ class _Experts(mk.FusedMoEExperts):
             seconds,
             "MetaShuffle" if self.is_monolithic() else "vLLM",
         )
-
-    def _warm_up_for_fp8_rows(self, layer: ms.MoELayer, group: int) -> None:
-        """One row without routes, since vLLM's own warm-up may send this rank none."""
-        hidden, slots = self.moe_config.hidden_dim, (1, self._routing.top_k)
-        with self._owner.w2_weight.device:
-            x = torch.zeros(1, hidden, dtype=torch.float8_e4m3fn)
-            scale = torch.ones(1, hidden // group, dtype=torch.float32)
-            ids = torch.full(slots, -1, dtype=self._router_dtype)
-            weights = torch.zeros(slots, dtype=torch.float32)
-        layer.experts(x, ids, weights, x_scale=scale)
 
     def _prepare(self) -> ms.MoELayer:
         return ms.MoELayer(
@@ -88,20 +83,6 @@ class _Experts(mk.FusedMoEExperts):
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             max_tokens=ranks.max_tokens(self.moe_config),
         )
-
-    def _layer(
-        self, w13: torch.Tensor, w2: torch.Tensor, expert_map: torch.Tensor | None
-    ) -> ms.MoELayer:
-        """The layer for the tensors of this call, prepared anew if vLLM has swapped any."""
-        old_w13, old_w2, old_map = self._prepared_for
-        if (
-            self._prepared is None
-            or w13 is not old_w13
-            or w2 is not old_w2
-            or expert_map is not old_map
-        ):
-            self._prepared, self._prepared_for = self._prepare(), (w13, w2, expert_map)
-        return self._prepared
 
 
 class MetaShuffleRoutedExperts(_Experts, mk.FusedMoEExpertsMonolithic):
@@ -121,7 +102,7 @@ class MetaShuffleRoutedExperts(_Experts, mk.FusedMoEExpertsMonolithic):
         expert_map: torch.Tensor | None,
         **_known_at_load: Any,
     ) -> torch.Tensor:
-        layer = self._layer(w1, w2, expert_map)
+        layer = self._cache.get(w1, w2, expert_map)
         padding = get_moe_padding_mask(hidden_states.shape[0])
         return layer(hidden_states, router_logits, padding_mask=padding)
 
@@ -145,7 +126,9 @@ class MetaShuffleExperts(_Experts, mk.FusedMoEExpertsModular):
     ) -> tuple[tuple[int, ...], ...]:
         """Ask for the second workspace only, since vLLM may put the output into the first."""
         owner = self._owner
-        layer = self._prepared or self._layer(owner.w13_weight, owner.w2_weight, owner.expert_map)
+        layer = self._cache.layer or self._cache.get(
+            owner.w13_weight, owner.w2_weight, owner.expert_map
+        )
         elements = -(-layer.workspace_bytes(tokens) // self.moe_config.in_dtype.itemsize)
         return (0,), (elements,), (tokens, hidden)
 
@@ -162,7 +145,7 @@ class MetaShuffleExperts(_Experts, mk.FusedMoEExpertsModular):
         workspace2: torch.Tensor,
         **_known_at_load: Any,
     ) -> None:
-        layer = self._layer(w1, w2, expert_map)
+        layer = self._cache.get(w1, w2, expert_map)
         layer.experts(
             hidden_states,
             topk_ids,

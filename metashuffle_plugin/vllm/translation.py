@@ -1,6 +1,7 @@
 """vLLM's description of a MoE layer, put into the terms of `metashuffle_kernels`."""
 
 import torch
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -36,7 +37,11 @@ def refusal(
             weight_dtype=layer.params_dtype if weight_key is None else weight_key.dtype,
             device=torch.device(config.device),
             activation=_ACTIVATIONS[config.activation.value],
+            limit=config.swiglu_limit or None,
             block_shape=_block_shape(weight_key),
+            static_scales=activation_key is not None and activation_key.scale.static,
+            biased=config.has_bias,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
         )
     )
 

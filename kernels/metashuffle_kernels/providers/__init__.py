@@ -8,7 +8,7 @@ import torch
 
 from metashuffle_kernels import settings
 from metashuffle_kernels.checks import check_choice
-from metashuffle_kernels.problem import Problem
+from metashuffle_kernels.problem import Batch, Problem
 from metashuffle_kernels.providers.base import Provider, example_batch
 from metashuffle_kernels.providers.pytorch import TorchProvider
 from metashuffle_kernels.weights import ExpertWeights
@@ -53,29 +53,39 @@ def prepare(
     """The best provider that builds, warmed up. Layers that differ only in values share it."""
     requested = requested if requested is not None else settings.forced_provider()
     key = (problem, max_tokens, requested, _layout(weights, expert_map, correction_bias))
-    if key not in _prepared:
-        *preferred, last = candidates(problem, requested)
+    if key not in _prepared or router_dtype not in _prepared[key].router_dtypes:
         example = example_batch(problem, router_dtype)
         example = example._replace(expert_map=expert_map, correction_bias=correction_bias)
-        started = time.perf_counter()
-        for kind in (*preferred, last):
-            provider = kind(problem, max_tokens)
-            try:
-                provider.warm_up(weights, example)
-                break
-            except Exception as error:
-                if kind is last or isinstance(error, torch.OutOfMemoryError):
-                    raise
-                message = "MetaShuffle: %s failed to build, so the next provider takes over: %r"
-                _log.warning(message, kind.summary, error)
-        _prepared[key] = provider
-        _log.info(
-            "MetaShuffle: provider %s (%s; %s) serves E=%d K=%d D=%d F=%d %s, ready in %.1f s",
-            *(provider.name, provider.summary, "requested" if requested else "the best here"),
-            *(problem.experts, problem.routing.top_k, problem.hidden, problem.width),
-            *(problem.weight_dtype, time.perf_counter() - started),
-        )
+        if key in _prepared:
+            _prepared[key].warm_up(weights, example)
+        else:
+            _prepared[key] = _first_that_builds(problem, weights, example, max_tokens, requested)
+        _prepared[key].router_dtypes.add(router_dtype)
     return _prepared[key]
+
+
+def _first_that_builds(
+    problem: Problem, weights: ExpertWeights, example: Batch, max_tokens: int, requested: str | None
+) -> Provider:
+    *preferred, last = candidates(problem, requested)
+    started = time.perf_counter()
+    for kind in (*preferred, last):
+        provider = kind(problem, max_tokens)
+        try:
+            provider.warm_up(weights, example)
+            break
+        except Exception as error:
+            if kind is last or isinstance(error, torch.OutOfMemoryError):
+                raise
+            message = "MetaShuffle: %s failed to build, so the next provider takes over: %r"
+            _log.warning(message, kind.summary, error)
+    _log.info(
+        "MetaShuffle: provider %s (%s; %s) serves E=%d K=%d D=%d F=%d %s, ready in %.1f s",
+        *(provider.name, provider.summary, "requested" if requested else "the best here"),
+        *(problem.experts, problem.routing.top_k, problem.hidden, problem.width),
+        *(problem.weight_dtype, time.perf_counter() - started),
+    )
+    return provider
 
 
 def _layout(weights: ExpertWeights, *tables: torch.Tensor | None) -> Hashable:

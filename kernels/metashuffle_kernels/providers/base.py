@@ -17,6 +17,7 @@ class Provider(ABC):
     def __init__(self, problem: Problem, max_tokens: int) -> None:
         self.problem = problem
         self.max_tokens = max_tokens
+        self.router_dtypes: set[torch.dtype] = set()  # that a layer's constructor has warmed up
 
     @classmethod
     @abstractmethod

@@ -5,6 +5,8 @@ pieces, each list is padded to a power of two, and warm-up runs every such lengt
 the padding.
 """
 
+from collections.abc import Hashable
+
 import torch
 from torch.nn.functional import one_hot, pad
 
@@ -33,6 +35,7 @@ class FbgemmProvider(Provider):
     def __init__(self, problem: Problem, max_tokens: int) -> None:
         super().__init__(problem, max_tokens)
         self._piece = min(max_tokens, _MAX_ROUTES // problem.routing.top_k)
+        self._warm: set[Hashable] = set()  # kinds of call
 
     @classmethod
     def refusal(cls, problem: Problem) -> str | None:
@@ -59,18 +62,21 @@ class FbgemmProvider(Provider):
         if not (weights.w13.is_contiguous() and weights.w2.is_contiguous()):
             raise ValueError("FBGEMM's kernels need contiguous w13 and w2; use provider 'triton'")
         self._moe = fbgemm_wheel.kernels()
-        with fbgemm_wheel.brief_autotuning(self.problem.fp8):
+        with on_device(self.problem.device), fbgemm_wheel.brief_autotuning(self.problem.fp8):
             for tokens in dict.fromkeys(min(size, self._piece) for size in choices.BUCKETS):
                 batch = _spread(example, tokens, self.problem.global_experts)
                 mask = torch.zeros(tokens, dtype=torch.bool, device=batch.x.device)
-                self.run(weights, batch)
-                self.run(weights, batch._replace(padding_mask=mask))
+                for padding in (None, mask):
+                    self._run_piece(weights, batch._replace(padding_mask=padding))
+        self._warm.add(example.kind)
 
     def workspace_bytes(self, tokens: int) -> int:
         """FBGEMM's functions allocate their own results."""
         return 0
 
     def run(self, weights: ExpertWeights, batch: Batch) -> None:
+        if batch.kind not in self._warm:
+            self.warm_up(weights, batch)
         with on_device(batch.x.device):
             for first in range(0, len(batch.x), self._piece):
                 self._run_piece(weights, batch.rows(slice(first, first + self._piece)))

@@ -56,13 +56,13 @@ class PortableProvider(Provider):
             with on_device(out.device):
                 launch.compile_all(launches)
                 launch.run(launches)
-        self._choices[_kind(example)] = table
+        self._choices[example.kind] = table
 
     def workspace_bytes(self, tokens: int) -> int:
         return self._workspace_bytes(tokens)
 
     def run(self, weights: ExpertWeights, batch: Batch) -> None:
-        if (kind := _kind(batch)) not in self._choices:
+        if (kind := batch.kind) not in self._choices:
             self.warm_up(weights, batch)
         choice = self._choices[kind][choices.bucket(len(batch.x))]
         with on_device(batch.x.device):
@@ -114,9 +114,3 @@ def kernel_refusal(device: torch.device, fp8: bool) -> str | None:
 def on_device(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current device, wherever the tensors are."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-
-
-def _kind(batch: Batch) -> Hashable:
-    """What kernels are compiled for, besides the problem."""
-    dtypes = (t if t is None else t.dtype for t in (batch.logits, batch.ids, batch.weights))
-    return (*dtypes, None if batch.x_scale is None else batch.x_scale.shape[1])

@@ -1,0 +1,40 @@
+"""How both engines' adapters keep a prepared layer, and warm it up."""
+
+from collections.abc import Callable
+
+import torch
+
+import metashuffle_kernels as ms
+from metashuffle_kernels.limits import FP8
+
+
+class LayerCache:
+    """A layer that is built anew whenever the engine has swapped one of its tensors."""
+
+    def __init__(self, build: Callable[[], ms.MoELayer]) -> None:
+        self.layer: ms.MoELayer | None = None
+        self._build = build
+        self._tensors: tuple[torch.Tensor | None, ...] = ()
+
+    def get(self, *tensors: torch.Tensor | None) -> ms.MoELayer:
+        pairs = zip(tensors, self._tensors, strict=True)
+        if self.layer is None or any(new is not old for new, old in pairs):
+            self.layer, self._tensors = self._build(), tensors
+        return self.layer
+
+
+def warm_up_for_fp8_rows(
+    layer: ms.MoELayer, router_row: torch.Tensor, hidden: int, group: int
+) -> None:
+    """Run one row that is quantised already, since the engine's own warm-up may send none.
+
+    Args:
+        router_row: its logits, [1, E], or its ids, [1, K].
+        hidden, group: its columns, and those that share a scale.
+    """
+    x = router_row.new_zeros((1, hidden), dtype=FP8)
+    x_scale = router_row.new_ones((1, hidden // group), dtype=torch.float32)
+    if router_row.is_floating_point():
+        layer(x, router_row, x_scale=x_scale)
+    else:
+        layer.experts(x, router_row, router_row.float(), x_scale=x_scale)
