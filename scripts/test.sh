@@ -8,6 +8,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=1
+# The tests import the engines in many processes, which is slow without bytecode.
+unset PYTHONDONTWRITEBYTECODE
 
 [ -x .venv/bin/uv ] || { python3 -m venv .venv && .venv/bin/pip install --quiet uv; }
 install() { .venv/bin/uv pip install --quiet --python "$1/bin/python" "${@:2}"; }
@@ -33,9 +35,7 @@ sglang() {
     else
         install .venv-sglang --no-deps sglang==1.0.1
     fi
-    # Each of the tests' servers imports SGLang in three processes, which is slow without bytecode.
-    env -u PYTHONDONTWRITEBYTECODE .venv-sglang/bin/python -m pytest \
-        integration_tests/test_sglang_*.py "$@"
+    .venv-sglang/bin/python -m pytest integration_tests/test_sglang_*.py "$@"
 }
 
 case ${1:-} in
