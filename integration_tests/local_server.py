@@ -14,9 +14,15 @@ from pathlib import Path
 from typing import Self
 
 HOST = "127.0.0.1"
+START_SECONDS = float(os.environ.get("METASHUFFLE_SERVE_TIMEOUT", "600"))
 
 # Below the range from which the system hands out ports, since the engines take many of those.
 _ports = itertools.count(10000 + os.getpid() % 100 * 50)
+
+
+def results_folder(tmp_path_factory) -> Path:
+    """Where servers keep their logs and figures."""
+    return Path(os.environ.get("METASHUFFLE_SERVE_RESULTS") or tmp_path_factory.mktemp("serve"))
 
 
 def free_port() -> int:

@@ -5,12 +5,12 @@ Run as a script, this file is one of the ranks.
 
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+import two_ranks
 from block_reference import assert_block_matches
 from checkpoints import Model
 from sglang_server import worker_variables, write_sglang_checkpoint
@@ -46,18 +46,7 @@ def logs(tmp_path_factory):
         write_sglang_checkpoint(model, folder / name)
     on_cpu = {"CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1"}
     environment = os.environ | worker_variables() | on_cpu
-    ranks = []
-    try:
-        for rank in range(2):
-            with open(folder / f"{rank}.log", "w") as log:
-                command = [sys.executable, __file__, str(folder), str(rank)]
-                ranks.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
-        for process in ranks:
-            process.wait(timeout=300)
-    finally:
-        for process in ranks:
-            process.kill()
-    return [(folder / f"{rank}.log").read_text() for rank in range(2)]
+    return two_ranks.run(__file__, folder, environment, timeout=300)
 
 
 @pytest.mark.parametrize("check", [*LAYOUTS, "weights-have-moved"])

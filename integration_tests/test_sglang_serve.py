@@ -6,18 +6,17 @@ log-probabilities. METASHUFFLE_SERVE_TIMEOUT is the seconds that a server may ta
 """
 
 import contextlib
-import os
 import random
 import re
 import shutil
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import logprobs
 import pytest
 import torch
+from local_server import START_SECONDS, results_folder
 from serve_runs import (
     MODELS,
     OUR_KERNELS,
@@ -95,8 +94,7 @@ def reload_weights(server: Server, vocab: int) -> dict:
 
 def exercise(server: Server, model, role: str) -> Run:
     run = Run(server.folder)
-    timeout = float(os.environ.get("METASHUFFLE_SERVE_TIMEOUT", "600"))
-    if run.step("start", server.wait_until_ready, timeout):
+    if run.step("start", server.wait_until_ready, START_SECONDS):
         run.step("compiled early", server.probe, "probe_compilations")
         run.step("sizes", send_many_sizes, server)
         for factor in (1, logprobs.LOW, logprobs.HIGH)[: 3 if role == "triton" else 2]:
@@ -114,7 +112,7 @@ def exercise(server: Server, model, role: str) -> Run:
 def runs(tmp_path_factory, request):
     """By model and role: "ours" or "triton"."""
     scratch = tmp_path_factory.mktemp("checkpoints")
-    results = Path(os.environ.get("METASHUFFLE_SERVE_RESULTS") or tmp_path_factory.mktemp("serve"))
+    results = results_folder(tmp_path_factory)
     servers, pending = {}, {}
     with contextlib.ExitStack() as stack:
         with ThreadPoolExecutor(len(BACKENDS) * len(MODELS)) as pool:

@@ -4,13 +4,13 @@ Run as a script, this file is one of the ranks.
 """
 
 import os
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
+import two_ranks
 from checkpoints import Model, write_checkpoint
 
 FUSED, GIVEN_IDS = "MetaShuffleRoutedExperts", "MetaShuffleExperts"
@@ -72,18 +72,7 @@ def logs(tmp_path_factory):
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
-    ranks = []
-    try:
-        for rank in range(2):
-            with open(folder / f"{rank}.log", "w") as log:
-                command = [sys.executable, __file__, str(folder), str(rank)]
-                ranks.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
-        for process in ranks:
-            process.wait(timeout=400)
-    finally:
-        for process in ranks:
-            process.kill()
-    return [(folder / f"{rank}.log").read_text() for rank in range(2)]
+    return two_ranks.run(__file__, folder, environment, timeout=400)
 
 
 @pytest.mark.parametrize("check", [*LAYOUTS, "load_balancing", "biases", "refusals"])

@@ -14,6 +14,7 @@ import logprobs
 import pytest
 import torch
 from checkpoints import Model, write_checkpoint
+from local_server import START_SECONDS, results_folder
 from serve_runs import (
     MODELS,
     OUR_KERNELS,
@@ -23,7 +24,7 @@ from serve_runs import (
     selected_models,
     send_many_sizes,
 )
-from vllm_server import SMALL_SERVER, START_SECONDS, Server, late_compilations, results_folder
+from vllm_server import SMALL_SERVER, Server, late_compilations
 
 from metashuffle_kernels.providers import fbgemm_wheel
 
@@ -50,8 +51,8 @@ def exercise(model: Model, checkpoint: Path, role: str, folder: Path) -> Run:
     run = Run(folder)
     backend = "triton" if role == "triton" else "metashuffle"
     monitor = ("--jit-monitor-mode", "error" if role == "strict" else "warn")
-    provider = "fbgemm" if role == "fbgemm" else ""
-    with Server(checkpoint, backend, folder, (*SMALL_SERVER, *monitor), provider) as server:
+    variables = {"METASHUFFLE_PROVIDER": "fbgemm"} if role == "fbgemm" else None
+    with Server(checkpoint, backend, folder, (*SMALL_SERVER, *monitor), variables) as server:
         if run.step("start", server.wait_until_ready, START_SECONDS):
             run.step("sizes", send_many_sizes, server)
             if role != "strict":

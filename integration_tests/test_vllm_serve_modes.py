@@ -15,10 +15,11 @@ from pathlib import Path
 import logprobs
 import pytest
 from checkpoints import Model, write_checkpoint
+from local_server import START_SECONDS, results_folder
 from serve_runs import OUR_KERNELS, Run, agreements, logprobs_at
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
-from vllm_server import SMALL_SERVER, START_SECONDS, Server, late_compilations, results_folder
+from vllm_server import SMALL_SERVER, Server, late_compilations
 
 pytestmark = pytest.mark.gpu
 
@@ -65,7 +66,7 @@ def invariant(run: Run, checkpoints: dict[str, Path]) -> None:
         return differences
 
     variables = {"VLLM_BATCH_INVARIANT": "1"}
-    with Server(checkpoints["qwen3"], "metashuffle", run.folder, EAGER, "", variables) as server:
+    with Server(checkpoints["qwen3"], "metashuffle", run.folder, EAGER, variables) as server:
         if run.step("start", server.wait_until_ready, START_SECONDS):
             run.step("differences", largest_differences)
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import logprobs
 import pytest
 from checkpoints import Model, write_checkpoint
-from local_server import HOST, free_port
+from local_server import HOST, START_SECONDS, free_port, results_folder
 from serve_runs import Run, logprobs_at
-from vllm_server import SMALL_SERVER, START_SECONDS, Server, results_folder
+from vllm_server import SMALL_SERVER, Server
 
 pytestmark = pytest.mark.gpu
 

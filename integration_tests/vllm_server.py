@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import os
 import re
 import sys
 from collections import Counter
@@ -18,12 +17,6 @@ SMALL_SERVER = (
     *("--kv-cache-memory-bytes", "300000000", "--gpu-memory-utilization", "0.1"),
     *("--max-model-len", "2048", "--max-num-batched-tokens", "2048", "--max-num-seqs", "16"),
 )
-START_SECONDS = float(os.environ.get("METASHUFFLE_SERVE_TIMEOUT", "600"))
-
-
-def results_folder(tmp_path_factory) -> Path:
-    """Where servers keep their logs and figures."""
-    return Path(os.environ.get("METASHUFFLE_SERVE_RESULTS") or tmp_path_factory.mktemp("serve"))
 
 
 def late_compilations(log: str) -> set[str]:
@@ -60,7 +53,6 @@ class Server(LocalServer):
         backend: str,
         folder: Path,
         options: Sequence[str] = SMALL_SERVER,
-        provider: str = "",
         variables: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(folder)
@@ -69,7 +61,7 @@ class Server(LocalServer):
             "VLLM_SERVER_DEV_MODE": "1",  # Opens /collective_rpc, the way to the probe.
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": HOST,
-            "METASHUFFLE_PROVIDER": provider,
+            "METASHUFFLE_PROVIDER": "",
             **(variables or {}),
         }
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]

@@ -1,0 +1,21 @@
+"""Run a test file as the two ranks of one job."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+
+def run(script: str, folder: Path, environment: dict[str, str], timeout: float) -> list[str]:
+    """Each rank gets `folder` and its number as arguments. Returns both ranks' output."""
+    ranks = []
+    try:
+        for rank in range(2):
+            with open(folder / f"{rank}.log", "w") as log:
+                command = [sys.executable, script, str(folder), str(rank)]
+                ranks.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+        for process in ranks:
+            process.wait(timeout=timeout)
+    finally:
+        for process in ranks:
+            process.kill()
+    return [(folder / f"{rank}.log").read_text() for rank in range(2)]
