@@ -1,6 +1,5 @@
 """A layer as providers see it: its static description, and the tensors of one call."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -76,6 +75,14 @@ def describe(
     )
 
 
+class Kind(NamedTuple):
+    """What kernels are compiled for, besides the problem."""
+
+    router: torch.dtype  # of the logits, or of the ids
+    weights: torch.dtype | None  # of the weights that come with ids
+    x_scales: int = 0  # for each row of an FP8 input
+
+
 class Batch(NamedTuple):
     """The checked arguments of one call. It has either `logits`, or `ids` and `weights`."""
 
@@ -91,10 +98,11 @@ class Batch(NamedTuple):
     workspace: torch.Tensor | None = None  # uint8
 
     @property
-    def kind(self) -> Hashable:
-        """What kernels are compiled for, besides the problem."""
-        dtypes = (t if t is None else t.dtype for t in (self.logits, self.ids, self.weights))
-        return (*dtypes, None if self.x_scale is None else self.x_scale.shape[1])
+    def kind(self) -> Kind:
+        router = self.ids if self.logits is None else self.logits
+        assert router is not None
+        weights = None if self.weights is None else self.weights.dtype
+        return Kind(router.dtype, weights, 0 if self.x_scale is None else self.x_scale.shape[1])
 
     def rows(self, index: slice | torch.Tensor) -> "Batch":
         """The batch of some of the tokens. A slice gives views."""

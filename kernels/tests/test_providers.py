@@ -29,13 +29,13 @@ def test_the_choice_is_logged_once_for_layers_of_one_shape(caplog):
 
 
 def test_a_shared_provider_warms_up_for_each_kind_of_router(monkeypatch):
-    warm_up, kinds = PortableProvider.warm_up, []
+    build, kinds = PortableProvider._build, []
 
     def recorded(provider, weights, example):
         kinds.append("ids" if example.logits is None else "logits")
-        warm_up(provider, weights, example)
+        build(provider, weights, example)
 
-    monkeypatch.setattr(PortableProvider, "warm_up", recorded)
+    monkeypatch.setattr(PortableProvider, "_build", recorded)
     weights = random_weights(2, 40, 16, "fp32")
     for dtype in (torch.float32, torch.int32, torch.int32):
         layer = make_layer(weights, ms.Routing(1), "fp32", 1, router_dtype=dtype)

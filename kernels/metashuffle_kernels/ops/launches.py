@@ -6,7 +6,7 @@ import triton.language as tl
 from metashuffle_kernels import choices
 from metashuffle_kernels.options import Routing
 from metashuffle_kernels.providers.triton import kernel_refusal, on_device
-from metashuffle_kernels.stages import dispatch, launch, shuffle
+from metashuffle_kernels.stages import dispatch, launch, regroup, shuffle
 from metashuffle_kernels.stages.fusion import Gemm, fuse
 from metashuffle_kernels.stages.gemm import tma_can_read
 from metashuffle_kernels.stages.operands import as_rows, as_weights, dense
@@ -76,3 +76,22 @@ def grouped_gemm(
     planning = plan_groups(dense(sizes), rows, plan, target.hopper)
     with on_device(x.device):
         launch.run([planning, dispatch.gemm(g, tiling, target)])
+
+
+def regroup_rows(
+    rows: torch.Tensor,
+    counts: torch.Tensor,
+    kept: range,
+    rank_rows: int,
+    to_experts: bool,
+    out: torch.Tensor,
+    totals: torch.Tensor,
+) -> None:
+    chained, size = target_of(rows.device).hopper, len(kept) * len(counts)
+    segments = regroup.Segments(*(counts.new_empty(size, dtype=torch.int64) for _ in range(2)))
+    launches = [regroup.lay_out(dense(counts), kept, rank_rows, segments, totals, chained)]
+    if rows.numel():
+        source, target = (t.view(-1).view(torch.uint8).view(len(t), -1) for t in (dense(rows), out))
+        launches.append(regroup.move(source, segments, target, to_experts, chained))
+    with on_device(rows.device):
+        launch.run(launches)

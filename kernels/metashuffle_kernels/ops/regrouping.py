@@ -88,7 +88,7 @@ def _regroup(
     out, totals = _empty(rows, counts, start, end)
     if zeroed:
         out.zero_()
-    run = _in_kernels if launches.uses_kernels(rows.device, fp8=False) else _in_torch
+    run = launches.regroup_rows if launches.uses_kernels(rows.device, fp8=False) else _in_torch
     rank_rows = len(rows) // len(counts) if padded else 0
     run(rows, counts, range(start, end), rank_rows, to_experts, out, totals)
     return out, totals
@@ -101,30 +101,6 @@ def _empty(
 
 
 _regroup.register_fake(_empty)
-
-
-def _in_kernels(
-    rows: torch.Tensor,
-    counts: torch.Tensor,
-    kept: range,
-    rank_rows: int,
-    to_experts: bool,
-    out: torch.Tensor,
-    totals: torch.Tensor,
-) -> None:
-    from metashuffle_kernels.providers.triton import on_device
-    from metashuffle_kernels.stages import launch, regroup
-    from metashuffle_kernels.stages.operands import dense
-    from metashuffle_kernels.target import target_of
-
-    chained, size = target_of(rows.device).hopper, len(kept) * len(counts)
-    segments = regroup.Segments(*(counts.new_empty(size, dtype=torch.int64) for _ in range(2)))
-    launches = [regroup.lay_out(dense(counts), kept, rank_rows, segments, totals, chained)]
-    if rows.numel():
-        source, target = (t.view(-1).view(torch.uint8).view(len(t), -1) for t in (dense(rows), out))
-        launches.append(regroup.move(source, segments, target, to_experts, chained))
-    with on_device(rows.device):
-        launch.run(launches)
 
 
 def _in_torch(

@@ -9,7 +9,7 @@ import torch
 from metashuffle_kernels import settings
 from metashuffle_kernels.checks import check_choice
 from metashuffle_kernels.problem import Batch, Problem
-from metashuffle_kernels.providers.base import Provider, example_batch
+from metashuffle_kernels.providers.base import Provider, example_batch, usual_kind
 from metashuffle_kernels.providers.pytorch import TorchProvider
 from metashuffle_kernels.weights import ExpertWeights
 
@@ -53,14 +53,13 @@ def prepare(
     """The best provider that builds, warmed up. Layers that differ only in values share it."""
     requested = requested if requested is not None else settings.forced_provider()
     key = (problem, max_tokens, requested, _layout(weights, expert_map, correction_bias))
-    if key not in _prepared or router_dtype not in _prepared[key].router_dtypes:
+    if key not in _prepared or usual_kind(router_dtype) not in _prepared[key].warm:
         example = example_batch(problem, router_dtype)
         example = example._replace(expert_map=expert_map, correction_bias=correction_bias)
         if key in _prepared:
             _prepared[key].warm_up(weights, example)
         else:
             _prepared[key] = _first_that_builds(problem, weights, example, max_tokens, requested)
-        _prepared[key].router_dtypes.add(router_dtype)
     return _prepared[key]
 
 

@@ -5,8 +5,6 @@ pieces, each list is padded to a power of two, and warm-up runs every such lengt
 the padding.
 """
 
-from collections.abc import Hashable
-
 import torch
 from torch.nn.functional import one_hot, pad
 
@@ -35,7 +33,6 @@ class FbgemmProvider(Provider):
     def __init__(self, problem: Problem, max_tokens: int) -> None:
         super().__init__(problem, max_tokens)
         self._piece = min(max_tokens, _MAX_ROUTES // problem.routing.top_k)
-        self._warm: set[Hashable] = set()  # kinds of call
 
     @classmethod
     def refusal(cls, problem: Problem) -> str | None:
@@ -58,7 +55,7 @@ class FbgemmProvider(Provider):
             return "it needs an NVIDIA GPU of compute capability 9.0; use provider 'triton'"
         return None
 
-    def warm_up(self, weights: ExpertWeights, example: Batch) -> None:
+    def _build(self, weights: ExpertWeights, example: Batch) -> None:
         if not (weights.w13.is_contiguous() and weights.w2.is_contiguous()):
             raise ValueError("FBGEMM's kernels need contiguous w13 and w2; use provider 'triton'")
         self._moe = fbgemm_wheel.kernels()
@@ -68,15 +65,12 @@ class FbgemmProvider(Provider):
                 mask = torch.zeros(tokens, dtype=torch.bool, device=batch.x.device)
                 for padding in (None, mask):
                     self._run_piece(weights, batch._replace(padding_mask=padding))
-        self._warm.add(example.kind)
 
     def workspace_bytes(self, tokens: int) -> int:
         """FBGEMM's functions allocate their own results."""
         return 0
 
-    def run(self, weights: ExpertWeights, batch: Batch) -> None:
-        if batch.kind not in self._warm:
-            self.warm_up(weights, batch)
+    def _run(self, weights: ExpertWeights, batch: Batch) -> None:
         with on_device(batch.x.device):
             for first in range(0, len(batch.x), self._piece):
                 self._run_piece(weights, batch.rows(slice(first, first + self._piece)))

@@ -18,14 +18,14 @@ class TorchProvider(Provider):
     def refusal(cls, problem: Problem) -> None:
         return None
 
-    def warm_up(self, weights: ExpertWeights, example: Batch) -> None:
+    def _build(self, weights: ExpertWeights, example: Batch) -> None:
         """There is nothing to compile."""
 
     def workspace_bytes(self, tokens: int) -> int:
         return 0
 
     @torch.no_grad()
-    def run(self, weights: ExpertWeights, batch: Batch) -> None:
+    def _run(self, weights: ExpertWeights, batch: Batch) -> None:
         # torch's products sum in an order that depends on their size.
         step = 1 if self.problem.batch_invariant else len(batch.x)
         for first in range(0, len(batch.x), step):

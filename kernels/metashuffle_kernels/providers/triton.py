@@ -1,6 +1,5 @@
 """The layer on our Triton kernels, tuned for Hopper or portable."""
 
-from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import ClassVar
@@ -27,46 +26,43 @@ class PortableProvider(Provider):
         self._target = target_of(problem.device, self.tuned)
         self._buckets = [t for t in choices.BUCKETS if t <= choices.bucket(max_tokens)]
         self._regular = False
-        # For each kind of call that has been warmed up, the choice in each bucket.
-        self._choices: dict[Hashable, dict[int, Choice]] = {}
+        self._choice = cache(self._choose)
         self._workspace_bytes = cache(self._largest_workspace)
 
     @classmethod
     def refusal(cls, problem: Problem) -> str | None:
         return kernel_refusal(problem.device, problem.fp8)
 
-    def warm_up(self, weights: ExpertWeights, example: Batch) -> None:
+    def _build(self, weights: ExpertWeights, example: Batch) -> None:
         self._regular = all(
             w.is_contiguous() and tma_can_read(w) for w in (weights.w13, weights.w2)
         )
-        x_group = (
-            0 if example.x_scale is None else scale_group(self.problem.hidden, example.x_scale)
-        )
-        table = {tokens: self._choose(tokens, x_group) for tokens in self._buckets}
-        if not launch.INTERPRETED:
-            # T is no part of a compiled kernel, so one padding row takes each choice everywhere.
-            out = torch.empty_like(example.out[:1])
-            mask = torch.ones(1, dtype=torch.bool, device=out.device)
-            batch = example.rows(slice(1))._replace(out=out, padding_mask=mask, workspace=None)
-            launches = [
-                step
-                for choice in dict.fromkeys(table.values())
-                for step in pipeline.forward(self.problem, self._target, choice, weights, batch)
-            ]
-            with on_device(out.device):
-                launch.compile_all(launches)
-                launch.run(launches)
-        self._choices[example.kind] = table
+        if launch.INTERPRETED:
+            return
+        # T is no part of a compiled kernel, so one padding row takes each choice everywhere.
+        out = torch.empty_like(example.out[:1])
+        mask = torch.ones(1, dtype=torch.bool, device=out.device)
+        batch = example.rows(slice(1))._replace(out=out, padding_mask=mask, workspace=None)
+        made = (self._choice(tokens, self._x_group(batch)) for tokens in self._buckets)
+        launches = [
+            step
+            for choice in dict.fromkeys(made)
+            for step in pipeline.forward(self.problem, self._target, choice, weights, batch)
+        ]
+        with on_device(out.device):
+            launch.compile_all(launches)
+            launch.run(launches)
 
     def workspace_bytes(self, tokens: int) -> int:
         return self._workspace_bytes(tokens)
 
-    def run(self, weights: ExpertWeights, batch: Batch) -> None:
-        if (kind := batch.kind) not in self._choices:
-            self.warm_up(weights, batch)
-        choice = self._choices[kind][choices.bucket(len(batch.x))]
+    def _run(self, weights: ExpertWeights, batch: Batch) -> None:
+        choice = self._choice(choices.bucket(len(batch.x)), self._x_group(batch))
         with on_device(batch.x.device):
             launch.run(pipeline.forward(self.problem, self._target, choice, weights, batch))
+
+    def _x_group(self, batch: Batch) -> int:
+        return 0 if batch.x_scale is None else scale_group(self.problem.hidden, batch.x_scale)
 
     def _choose(self, tokens: int, x_group: int) -> Choice:
         return choices.choose(self.problem, self._target, tokens, self._regular, x_group)
@@ -74,7 +70,7 @@ class PortableProvider(Provider):
     def _largest_workspace(self, tokens: int) -> int:
         """A smaller batch can need more, under another choice, so take the most of any."""
         return max(
-            pipeline.workspace_bytes(self.problem, self._choose(size, group), min(size, tokens))
+            pipeline.workspace_bytes(self.problem, self._choice(size, group), min(size, tokens))
             for size in self._buckets[: self._buckets.index(choices.bucket(tokens)) + 1]
             for group in ((0, 32) if self.problem.fp8 else (0,))
         )
