@@ -110,6 +110,14 @@ def test_nan_logits_rank_last_under_a_correction_bias(provider):
 
 
 @pytest.mark.parametrize("provider", ["triton", "torch"])
+def test_masked_experts_that_a_correction_bias_picks_weigh_nothing(provider):
+    weights, (x, logits) = random_weights(E, 32, 32, "fp32"), inputs(1, "fp32", E, 32)
+    bias, logits[0, :2] = torch.tensor([2.0, 2, 0, 0], device=DEVICE), -torch.inf
+    got = run_moe(x, logits, weights, TOP2, "fp32", correction_bias=bias, provider=provider)
+    assert (got == 0).all()
+
+
+@pytest.mark.parametrize("provider", ["triton", "torch"])
 @pytest.mark.parametrize(
     ("activation", "precision", "biased", "routing"),
     [

@@ -170,7 +170,8 @@ def _in_best_groups(router: Router, keys: tl.tensor) -> tl.tensor:
 @triton.jit
 def _weights(router: Router, chosen: tl.tensor, logits: tl.tensor) -> tl.tensor:
     """The weights of the `chosen` logits. Unused entries of both arguments are minus infinity."""
-    if router.SOFTMAX and router.RENORMALIZE:
+    # A correction bias can pick only logits of minus infinity, which have no softmax of their own.
+    if router.SOFTMAX and router.RENORMALIZE and router.bias is None:
         weights = _scores(router, chosen, chosen)
     else:
         weights = _scores(router, chosen, logits)
