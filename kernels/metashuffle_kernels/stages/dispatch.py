@@ -18,7 +18,7 @@ from metashuffle_kernels.tiling import Slicing, Tiling
 def gemm(g: Gemm, tiling: Tiling, target: Target) -> Launch:
     if not tiling.pipelined:
         return grouped_gemm(g, tiling, target.hopper)
-    from metashuffle_kernels.stages.pipelined_gemm import pipelined_gemm
+    from metashuffle_kernels.stages.pipelined.kernel import pipelined_gemm
 
     return pipelined_gemm(g, tiling, target.sms, target.hopper)
 

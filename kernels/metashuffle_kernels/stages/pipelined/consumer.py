@@ -1,0 +1,207 @@
+"""The two warpgroups that multiply, and store the results."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from metashuffle_kernels.stages.activation import activate
+from metashuffle_kernels.stages.fusion import (
+    Gemm,
+    bias,
+    column_factor,
+    finish,
+    row_factor,
+    source_rows,
+    target_rows,
+    write,
+)
+from metashuffle_kernels.stages.operands import row_scale, weight_scale
+from metashuffle_kernels.stages.pipelined.ring import (
+    ROWS,
+    Ring,
+    Tile,
+    advance,
+    announced,
+    before,
+)
+from metashuffle_kernels.stages.quantize import to_stored
+
+
+@gluon.constexpr_function
+def _sums_layout(columns: int, item_bytes: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32 // item_bytes])
+
+
+@gluon.jit
+def consume(g: Gemm, ring: Ring, tile: Tile, ME: gl.constexpr) -> None:
+    stage, phase = gl.to_tensor(0), gl.to_tensor(0)
+    half = gl.to_tensor(ME)
+    expert, first, rows, column_tile = announced(ring, stage, phase)
+    while rows > 0:
+        if rows <= half * ROWS:
+            for _ in range(0, g.w.COLUMNS, tile.K):
+                mbarrier.wait(ring.full.index(stage), phase)
+                mbarrier.arrive(ring.free.index(stage))
+                stage, phase = advance(stage, phase, tile)
+        else:
+            column = column_tile * tile.WIDTH
+            stage, phase = _compute(g, ring, tile, stage, phase, expert, first, rows, column, half)
+        half ^= 1
+        expert, first, rows, column_tile = announced(ring, stage, phase)
+
+
+@gluon.jit
+def _compute(
+    g: Gemm,
+    ring: Ring,
+    tile: Tile,
+    stage: gl.tensor,
+    phase: gl.tensor,
+    expert: gl.tensor,
+    first: gl.tensor,
+    rows: gl.tensor,
+    column: gl.tensor,
+    half: gl.tensor,
+) -> tuple[gl.tensor, gl.tensor]:
+    """One half of a tile. Returns the consumer's place in the ring afterwards."""
+    SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
+    lane = gl.arange(0, ROWS, gl.SliceLayout(1, SUMS)) + half * ROWS
+    position, live = first + lane, lane < rows
+    # What the epilogue needs is requested now, the column factors at one register for a panel.
+    factor, target = row_factor(g, position, live), target_rows(g, position, live)
+    columns = column + gl.arange(0, tile.N, gl.BlockedLayout([1], [32], [4], [0]))
+    left_factor = column_factor(g, expert, 0, columns)
+    right_factor = column_factor(g, expert, g.w.HALVES - 1, columns + tile.RIGHT)
+
+    if g.a.GROUP or g.w.SCALE_COLUMNS or (g.fusion.PRECISE and g.w.scale is not None):
+        source = source_rows(g, position, live)
+        left, right, stage, phase = _multiply_in_steps(
+            g, ring, tile, stage, phase, expert, source, column, half
+        )
+    else:
+        left, right, stage, phase = _multiply(g, ring, tile, stage, phase, half)
+
+    left = finish(g, left, factor, gl.convert_layout(left_factor, gl.SliceLayout(0, SUMS)))
+    if g.w.bias is not None:
+        columns = column + gl.arange(0, tile.N, gl.SliceLayout(0, SUMS))
+        left += bias(g, expert, 0, columns, position, live)
+    if g.w.HALVES == 1:
+        _store(g, left, left, target, live, column)
+    right = finish(g, right, factor, gl.convert_layout(right_factor, gl.SliceLayout(0, SUMS)))
+    if g.w.bias is not None:
+        right += bias(g, expert, g.w.HALVES - 1, columns + tile.RIGHT, position, live)
+    _store(g, left, right, target, live, column + tile.RIGHT)
+    return stage, phase
+
+
+@gluon.jit
+def _multiply(
+    g: Gemm, ring: Ring, tile: Tile, stage: gl.tensor, phase: gl.tensor, half: gl.tensor
+) -> tuple[gl.tensor, ...]:
+    """Both panels' sums, kept in the tensor cores throughout with one product always in flight."""
+    acc = gl.zeros([ROWS, 2 * tile.N], gl.float32, _sums_layout(2 * tile.N, tile.ITEM_BYTES))
+    acc = hopper.warpgroup_mma_init(acc)
+    for k in range(0, g.w.COLUMNS, tile.K):
+        a, w = _take(ring, stage, phase, half)
+        acc = hopper.warpgroup_mma(a, w.permute((1, 0)), acc, is_async=True)
+        acc = _keep_one_in_flight(acc)
+        mbarrier.arrive(ring.free.index(before(stage, tile)), pred=k > 0)
+        stage, phase = advance(stage, phase, tile)
+    sums = hopper.warpgroup_mma_wait(0, deps=[acc])
+    mbarrier.arrive(ring.free.index(before(stage, tile)))
+    left, right = sums.reshape(ROWS, 2, tile.N).permute(0, 2, 1).split()
+    SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
+    left = gl.convert_layout(left, SUMS, assert_trivial=True)
+    return left, gl.convert_layout(right, SUMS, assert_trivial=True), stage, phase
+
+
+@gluon.jit
+def _keep_one_in_flight(acc: gl.tensor) -> gl.tensor:
+    return hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=[acc]))
+
+
+@gluon.jit
+def _multiply_in_steps(
+    g: Gemm,
+    ring: Ring,
+    tile: Tile,
+    stage: gl.tensor,
+    phase: gl.tensor,
+    expert: gl.tensor,
+    source: gl.tensor,
+    column: gl.tensor,
+    half: gl.tensor,
+) -> tuple[gl.tensor, ...]:
+    """Both panels' sums, with each stage's FP8 product scaled and added in float32."""
+    SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
+    zeros = gl.zeros([ROWS, tile.N], gl.float32, SUMS)
+    left, right, product = zeros, zeros, zeros
+    ahead = _scales(g, tile, expert, source, column, gl.to_tensor(0))
+    for k in range(0, g.w.COLUMNS, tile.K):
+        a_scale, left_scale, right_scale = ahead
+        ahead = _scales(g, tile, expert, source, column, gl.minimum(k + tile.K, g.w.COLUMNS - 1))
+        a, w = _take(ring, stage, phase, half)
+        product = _product(a, w.slice(0, tile.N), product)
+        left += product * (a_scale * left_scale)[:, None]
+        # Without this pin the compiler delays the sum, and two products do not fit the registers.
+        left = hopper.warpgroup_mma_wait(0, deps=[left])
+        product = _product(a, w.slice(tile.N, tile.N), product)
+        mbarrier.arrive(ring.free.index(stage))
+        right += product * (a_scale * right_scale)[:, None]
+        stage, phase = advance(stage, phase, tile)
+    return left, right, stage, phase
+
+
+@gluon.jit
+def _scales(
+    g: Gemm, tile: Tile, expert: gl.tensor, source: gl.tensor, column: gl.tensor, k: gl.tensor
+) -> tuple[gl.tensor, ...]:
+    """The scales that change along the inner dimension: of the rows, and of each panel."""
+    rows = gl.full(source.shape, 1.0, gl.float32, source.type.layout)
+    left, right = gl.to_tensor(1.0), gl.to_tensor(1.0)
+    if g.a.GROUP:
+        rows = row_scale(g.a, source, k)
+    if g.w.SCALE_COLUMNS:
+        gl.static_assert(tile.N <= g.w.SCALE_ROWS, "a panel must lie in one scale block")
+        left = weight_scale(g.w, expert, 0, column, k)
+        right = weight_scale(g.w, expert, g.w.HALVES - 1, column + tile.RIGHT, k)
+    return rows, left, right
+
+
+@gluon.jit
+def _take(
+    ring: Ring, stage: gl.tensor, phase: gl.tensor, half: gl.tensor
+) -> tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]:
+    mbarrier.wait(ring.full.index(stage), phase)
+    return ring.a.index(2 * stage + half), ring.w.index(stage)
+
+
+@gluon.jit
+def _product(
+    a: gl.shared_memory_descriptor, panel: gl.shared_memory_descriptor, like: gl.tensor
+) -> gl.tensor:
+    product = hopper.warpgroup_mma(a, panel.permute((1, 0)), like, use_acc=False, is_async=True)
+    return hopper.warpgroup_mma_wait(0, deps=[product])
+
+
+@gluon.jit
+def _store(
+    g: Gemm, gate: gl.tensor, values: gl.tensor, rows: gl.tensor, live: gl.tensor, column: gl.tensor
+) -> None:
+    """Store one panel's results, regrouped so that each thread writes 16 adjacent bytes."""
+    N: gl.constexpr = values.shape[1]
+    if g.activation is not None:
+        values = activate(gate, values, g.activation)
+    if g.out.GROUP and g.w.HALVES == 1:
+        live = live & (column < g.w.ROWS)  # a panel past the edge has no scales to store
+    if g.out.GROUP and g.w.ROWS % N:
+        columns = column + gl.arange(0, N, gl.SliceLayout(0, values.type.layout))
+        values = gl.where((columns < g.w.ROWS)[None, :], values, 0.0)
+    values = to_stored(values, g.out, rows, live, column)
+
+    RUN: gl.constexpr = 128 // values.dtype.primitive_bitwidth
+    WIDE: gl.constexpr = gl.BlockedLayout([1, RUN], [32 * RUN // N, N // RUN], [4, 1], [1, 0])
+    rows = gl.convert_layout(gl.where(live, rows, -1), gl.SliceLayout(1, WIDE))
+    columns = column + gl.arange(0, N, gl.SliceLayout(0, WIDE))
+    write(g, rows, columns, gl.convert_layout(values, WIDE), rows >= 0)

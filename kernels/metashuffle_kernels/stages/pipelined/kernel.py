@@ -1,0 +1,65 @@
+"""The launch, and the split of a block into its three warpgroups."""
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from metashuffle_kernels.stages.fusion import (
+    Gemm,
+)
+from metashuffle_kernels.stages.launch import (
+    Launch,
+    cdiv,
+    constants,
+    release_next,
+    wait_for_previous,
+)
+from metashuffle_kernels.stages.pipelined.consumer import consume
+from metashuffle_kernels.stages.pipelined.producer import produce
+from metashuffle_kernels.stages.pipelined.ring import ROWS, Tile, new_ring
+from metashuffle_kernels.tiling import Tiling
+
+_THREADS = 128  # of one warpgroup
+
+
+def pipelined_gemm(g: Gemm, tiling: Tiling, sms: int, chained: bool) -> Launch:
+    """The weights must be contiguous, with rows that are 16-byte aligned."""
+    n, k, w = tiling.block_n, tiling.block_k, g.w.data
+    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * w.itemsize)
+
+    def tensor_map(matrix: torch.Tensor, rows: int) -> TensorDescriptor:
+        return TensorDescriptor.from_tensor(matrix, [rows, k], layout)
+
+    a_map = None if g.fusion.GATHER else tensor_map(g.a.data, ROWS.value)
+    width = 2 * n // g.w.HALVES.value
+    column_tiles = cdiv(g.w.ROWS.value, width)
+    shape = (n, k, tiling.stages, tiling.band, width, width - n, column_tiles)
+    sizes = (w.shape[1], w.itemsize, 1 + _THREADS * (a_map is None))
+    args = (g, a_map, tensor_map(w.flatten(0, 1), n), Tile(*constants(*shape, *sizes)))
+    grid = (min(sms, len(g.plan.tiles) * column_tiles),)
+    return Launch(_pipelined_gemm_kernel, grid, args, chained)
+
+
+@gluon.jit
+def _pipelined_gemm_kernel(
+    g: Gemm,
+    a_map: tma.tensor_descriptor,
+    w_map: tma.tensor_descriptor,
+    tile: Tile,
+    CHAINED: gl.constexpr,
+) -> None:
+    gl.static_assert(g.plan.BLOCK_M <= 2 * ROWS)
+    ring = new_ring(tile, w_map)
+    wait_for_previous(CHAINED)
+    release_next(CHAINED)
+    gl.warp_specialize(
+        [
+            (consume, (g, ring, tile, gl.constexpr(0))),
+            (consume, (g, ring, tile, gl.constexpr(1))),
+            (produce, (g, ring, tile, a_map, w_map)),
+        ],
+        worker_num_warps=[4, 4],
+        worker_num_regs=[232, 40],
+    )

@@ -1,0 +1,78 @@
+"""The warpgroup that claims tiles and loads their operands."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from metashuffle_kernels.stages.fusion import (
+    Gemm,
+    source_rows,
+)
+from metashuffle_kernels.stages.operands import row_pointers
+from metashuffle_kernels.stages.pipelined.ring import ROWS, Ring, Tile, advance, announce
+from metashuffle_kernels.stages.plan import load_work
+
+# Triton 3.8 renamed these.
+_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+
+
+@gluon.jit
+def produce(
+    g: Gemm,
+    ring: Ring,
+    tile: Tile,
+    a_map: tma.tensor_descriptor,
+    w_map: tma.tensor_descriptor,
+) -> None:
+    ROW_BYTES: gl.constexpr = tile.K * tile.ITEM_BYTES
+    COPY: gl.constexpr = gl.BlockedLayout([1, 16 // tile.ITEM_BYTES], [4, 8], [4, 1], [1, 0])
+    lane = gl.arange(0, ROWS, gl.SliceLayout(1, COPY))
+    inner = gl.arange(0, tile.K, gl.SliceLayout(0, COPY))[None, :]
+    stage, phase = gl.to_tensor(0), gl.to_tensor(1)  # every stage starts out free
+    tile_count, claimed = gl.load(g.plan.counters), g.plan.counters + 1 + (g.activation is None)
+    work = gl.program_id(0)
+    while work < tile_count * tile.COLUMN_TILES:
+        expert, first, rows, column_tile = load_work(
+            g.plan, work, tile_count, tile.COLUMN_TILES, tile.BAND
+        )
+        w_row = expert * tile.EXPERT_ROWS + column_tile * tile.WIDTH
+        second_panel = w_row + (g.w.ROWS if g.w.HALVES == 2 else tile.N)
+        if a_map is None:
+            upper = source_rows(g, first + lane, lane < rows)
+            lower = source_rows(g, first + ROWS + lane, ROWS + lane < rows)
+        announce(ring, stage, phase, expert, first, rows, column_tile)
+        for k in range(0, g.w.COLUMNS, tile.K):
+            full, panels = ring.full.index(stage), ring.w.index(stage)
+            a_upper, a_lower = ring.a.index(2 * stage), ring.a.index(2 * stage + 1)
+            mbarrier.wait(ring.free.index(stage), phase)
+            if a_map is None:
+                mbarrier.expect(full, 2 * tile.N * ROW_BYTES)
+            else:
+                mbarrier.expect(full, (2 * tile.N + ROWS) * ROW_BYTES, pred=rows <= ROWS)
+                mbarrier.expect(full, (2 * tile.N + 2 * ROWS) * ROW_BYTES, pred=rows > ROWS)
+            _tma_load(w_map, [w_row, k], full, panels.slice(0, tile.N))
+            _tma_load(w_map, [second_panel, k], full, panels.slice(tile.N, tile.N))
+            if a_map is None:
+                _gather(g, a_upper, upper, lane < rows, k + inner)
+                if rows > ROWS:
+                    _gather(g, a_lower, lower, ROWS + lane < rows, k + inner)
+                async_copy.mbarrier_arrive(full, increment_count=False)
+            else:
+                _tma_load(a_map, [first, k], full, a_upper)
+                _tma_load(a_map, [first + ROWS, k], full, a_lower, pred=rows > ROWS)
+            stage, phase = advance(stage, phase, tile)
+        work = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
+    announce(ring, stage, phase, 0, 0, 0, 0)  # a tile of no rows ends the consumers
+    mbarrier.arrive(ring.full.index(stage), count=tile.ARRIVALS)
+
+
+@gluon.jit
+def _gather(
+    g: Gemm, buffer: gl.shared_memory_descriptor, rows: gl.tensor, live: gl.tensor, inner: gl.tensor
+) -> None:
+    pointers, mask = row_pointers(g.a, rows)[:, None] + inner, live[:, None]
+    if g.w.COLUMNS % inner.shape[1]:
+        mask = mask & (inner < g.w.COLUMNS)
+    _copy_async(buffer, pointers, mask)
