@@ -5,6 +5,7 @@ all. The thresholds count bytes, rows and blocks, and come from sweeps on an H20
 """
 
 from bisect import bisect_left
+from functools import partial
 from typing import NamedTuple
 
 from metashuffle_kernels.limits import MAX_TOKENS
@@ -15,6 +16,7 @@ from metashuffle_kernels.tiling import Choice, Direct, Grouped, Shuffling, Slici
 
 # 1, 2, 3, 4, 6, 8, 12, …
 BUCKETS = sorted({n << s for n in (1, 3) for s in range(18) if n << s <= MAX_TOKENS})
+_RING_BYTES = 192 << 10  # of shared memory, beside what the pipelined kernel's epilogues need
 
 
 class Load(NamedTuple):
@@ -32,8 +34,9 @@ class GemmShape(NamedTuple):
     item_bytes: int
     halves: int = 1  # 2 for gate and up
     scale_step: int = 0  # the inner columns between changes of scale; 0 if there are none
-    regular: bool = True  # contiguous weights, 16-byte-aligned rows, scale blocks of 128 rows
+    regular: bool = True  # contiguous weights, in rows that are 16-byte aligned
     requantized: bool = False  # block_n becomes the next GEMM's scale_step
+    scale_rows: int = 0  # of a block of weights under one scale; 0 if there are no blocks
 
 
 def bucket(tokens: int) -> int:
@@ -55,16 +58,17 @@ def choose(
 
     shuffling = choose_shuffling(tokens, problem.global_experts, problem.experts, top_k)
     block_m = choose_block_m(load, target)
-    regular = regular and problem.scale_block[0] in (0, 1, 128)
-    halves, requantized = (
-        1 + problem.activation.gated,
-        problem.fp8 and not problem.static_intermediate,
+    halves = 1 + problem.activation.gated
+    requantized = problem.fp8 and not problem.static_intermediate
+    rows, columns = problem.scale_block if problem.scale_block[1] else (0, 0)
+    gemm = partial(GemmShape, item_bytes=item_bytes, regular=regular, scale_rows=rows)
+    step = _smallest(columns, x_group)
+    shape = gemm(
+        problem.width, problem.hidden, halves=halves, scale_step=step, requantized=requantized
     )
-    step = _smallest(problem.scale_block[1], x_group)
-    shape = GemmShape(problem.width, problem.hidden, item_bytes, halves, step, regular, requantized)
     up = choose_tiling(shape, load, block_m, target)
-    step = _smallest(problem.scale_block[1], up.block_n if requantized else 0)
-    shape = GemmShape(problem.hidden, problem.width, item_bytes, 1, step, regular)
+    step = _smallest(columns, up.block_n if requantized else 0)
+    shape = gemm(problem.hidden, problem.width, scale_step=step)
     return Grouped(shuffling, block_m, up, choose_tiling(shape, load, block_m, target))
 
 
@@ -129,16 +133,17 @@ def choose_tiling(shape: GemmShape, load: Load, block_m: int, target: Target) ->
         return Tiling(64, min(line, shape.scale_step or line), stages=3, band=8)
     if block_m < 128:
         return _streaming_tiling(shape, load, target)
-    if not shape.regular or shape.scale_step not in (0, 128):
-        block_k = min(line, shape.scale_step or line)
+    block_k = min(line, shape.scale_step or line)
+    if not shape.regular or 32 in (shape.scale_step, shape.scale_rows):
         return Tiling(128 // shape.halves, block_k, stages=4, warps=8, band=8, tma=True)
     # A band pays where one expert's weights would not stay in L2 from one tile to the next.
     matrix_bytes = shape.halves * shape.columns * shape.inner * shape.item_bytes
     band = 8 if matrix_bytes > 8 << 20 else 1
     # While memory is the limit, narrow panels spread the work more evenly over the SMs.
-    if load.rows <= 96 and not shape.requantized and shape.inner >= 4 * line:
-        return Tiling(64, line, stages=6, band=band, tma=True, pipelined=True)
-    return Tiling(128, line, stages=4, band=band, tma=True, pipelined=True)
+    spread = load.rows <= 96 and not shape.requantized and shape.inner >= 4 * line
+    panel = 64 if spread or shape.scale_rows == 64 else 128
+    stages = _RING_BYTES // ((block_m + 2 * panel) * block_k * shape.item_bytes)
+    return Tiling(panel, block_k, stages, band=band, tma=True, pipelined=True)
 
 
 def _streaming_tiling(shape: GemmShape, load: Load, target: Target) -> Tiling:

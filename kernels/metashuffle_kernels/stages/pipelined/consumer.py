@@ -110,10 +110,16 @@ def _multiply(
         stage, phase = advance(stage, phase, tile)
     sums = hopper.warpgroup_mma_wait(0, deps=[acc])
     mbarrier.arrive(ring.free.index(before(stage, tile)))
-    left, right = sums.reshape(ROWS, 2, tile.N).permute(0, 2, 1).split()
+    left, right = _by_panel(sums, tile)
+    return left, right, stage, phase
+
+
+@gluon.jit
+def _by_panel(both: gl.tensor, tile: Tile) -> tuple[gl.tensor, gl.tensor]:
     SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
+    left, right = both.reshape(ROWS, 2, tile.N).permute(0, 2, 1).split()
     left = gl.convert_layout(left, SUMS, assert_trivial=True)
-    return left, gl.convert_layout(right, SUMS, assert_trivial=True), stage, phase
+    return left, gl.convert_layout(right, SUMS, assert_trivial=True)
 
 
 @gluon.jit
@@ -134,19 +140,23 @@ def _multiply_in_steps(
     half: gl.tensor,
 ) -> tuple[gl.tensor, ...]:
     """Both panels' sums, with each stage's FP8 product scaled and added in float32."""
-    SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
-    zeros = gl.zeros([ROWS, tile.N], gl.float32, SUMS)
+    zeros = gl.zeros([ROWS, tile.N], gl.float32, _sums_layout(tile.N, tile.ITEM_BYTES))
     left, right, product = zeros, zeros, zeros
     ahead = _scales(g, tile, expert, source, column, gl.to_tensor(0))
     for k in range(0, g.w.COLUMNS, tile.K):
         a_scale, left_scale, right_scale = ahead
         ahead = _scales(g, tile, expert, source, column, gl.minimum(k + tile.K, g.w.COLUMNS - 1))
         a, w = _take(ring, stage, phase, half)
-        product = _product(a, w.slice(0, tile.N), product)
-        left += product * (a_scale * left_scale)[:, None]
-        # Without this pin the compiler delays the sum, and two products do not fit the registers.
-        left = hopper.warpgroup_mma_wait(0, deps=[left])
-        product = _product(a, w.slice(tile.N, tile.N), product)
+        if tile.N <= 64:
+            both = gl.zeros([ROWS, 2 * tile.N], gl.float32, _sums_layout(2 * tile.N, 1))
+            first, product = _by_panel(_product(a, w, both), tile)
+            left += first * (a_scale * left_scale)[:, None]
+        else:
+            product = _product(a, w.slice(0, tile.N), product)
+            left += product * (a_scale * left_scale)[:, None]
+            # Without this pin the sum is delayed, and two wide products do not fit the registers.
+            left = hopper.warpgroup_mma_wait(0, deps=[left])
+            product = _product(a, w.slice(tile.N, tile.N), product)
         mbarrier.arrive(ring.free.index(stage))
         right += product * (a_scale * right_scale)[:, None]
         stage, phase = advance(stage, phase, tile)
@@ -179,9 +189,9 @@ def _take(
 
 @gluon.jit
 def _product(
-    a: gl.shared_memory_descriptor, panel: gl.shared_memory_descriptor, like: gl.tensor
+    a: gl.shared_memory_descriptor, w: gl.shared_memory_descriptor, like: gl.tensor
 ) -> gl.tensor:
-    product = hopper.warpgroup_mma(a, panel.permute((1, 0)), like, use_acc=False, is_async=True)
+    product = hopper.warpgroup_mma(a, w.permute((1, 0)), like, use_acc=False, is_async=True)
     return hopper.warpgroup_mma_wait(0, deps=[product])
 
 

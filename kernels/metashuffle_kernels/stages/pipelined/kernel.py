@@ -27,7 +27,9 @@ _THREADS = 128  # of one warpgroup
 def pipelined_gemm(g: Gemm, tiling: Tiling, sms: int, chained: bool) -> Launch:
     """The weights must be contiguous, with rows that are 16-byte aligned."""
     n, k, w = tiling.block_n, tiling.block_k, g.w.data
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * w.itemsize)
+    layout = gl.NVMMASharedLayout(
+        swizzle_byte_width=k * w.itemsize, element_bitwidth=8 * w.itemsize
+    )
 
     def tensor_map(matrix: torch.Tensor, rows: int) -> TensorDescriptor:
         return TensorDescriptor.from_tensor(matrix, [rows, k], layout)

@@ -27,7 +27,8 @@ def produce(
     w_map: tma.tensor_descriptor,
 ) -> None:
     ROW_BYTES: gl.constexpr = tile.K * tile.ITEM_BYTES
-    COPY: gl.constexpr = gl.BlockedLayout([1, 16 // tile.ITEM_BYTES], [4, 8], [4, 1], [1, 0])
+    RUNS: gl.constexpr = ROW_BYTES // 16  # of one row, each copied by one thread
+    COPY: gl.constexpr = gl.BlockedLayout([1, tile.K // RUNS], [32 // RUNS, RUNS], [4, 1], [1, 0])
     lane = gl.arange(0, ROWS, gl.SliceLayout(1, COPY))
     inner = gl.arange(0, tile.K, gl.SliceLayout(0, COPY))[None, :]
     stage, phase = gl.to_tensor(0), gl.to_tensor(1)  # every stage starts out free
