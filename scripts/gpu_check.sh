@@ -16,10 +16,13 @@ kernels() {
 
 # Without the caching allocator every tensor is an allocation of its own, whose bounds are checked.
 # CUDA graphs need that allocator, so their tests are left out. The sanitizer can crash over
-# pytest's workers, so this is one process.
+# pytest's workers, so this is one process. Racecheck is too slow for the largest and longest tests.
 sanitizer() {
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
-        python3 -m pytest kernels/tests/test_faults.py -k "not graph and not reloaded"
+    local check=(compute-sanitizer --error-exitcode 1 --report-api-errors no)
+    local faults=(python3 -m pytest kernels/tests/test_faults.py -k)
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${check[@]}" "${faults[@]}" "not graph and not reloaded"
+    "${check[@]}" --tool racecheck "${faults[@]}" \
+        "not graph and not reloaded and not int32 and not bits and not traffic"
 }
 
 vllm() { python3 -m pytest -s integration_tests; }
