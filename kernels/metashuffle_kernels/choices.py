@@ -57,7 +57,7 @@ def choose(
         return Direct(select, *_choose_slicings(problem, target, tokens))
 
     shuffling = choose_shuffling(tokens, problem.global_experts, problem.experts, top_k)
-    block_m = choose_block_m(load, target)
+    block_m = choose_block_m(load, item_bytes, target)
     halves = 1 + problem.activation.gated
     requantized = problem.fp8 and not problem.static_intermediate
     rows, columns = problem.scale_block if problem.scale_block[1] else (0, 0)
@@ -114,17 +114,20 @@ def choose_shuffling(tokens: int, global_experts: int, experts: int, top_k: int)
     """A block's time grows with the square of its routes, so small blocks win until they queue."""
     bins, most = _bins(experts), 4096 // ceil_pow2(global_experts)
     small, medium, large = (min(routes // ceil_pow2(top_k), most) for routes in (32, 64, 128))
-    if tokens <= medium:
+    # A block passes over its logits once for each slot.
+    if tokens <= min(medium, 16384 // (ceil_pow2(global_experts) * ceil_pow2(top_k))):
         return Shuffling(1, small if tokens <= small else medium, bins, 4)
     block = small if tokens <= 128 * small else large
     return Shuffling(2 if cdiv(tokens, block) * bins <= 16384 else 3, block, bins, 4)
 
 
-def choose_block_m(load: Load, target: Target) -> int:
+def choose_block_m(load: Load, item_bytes: int, target: Target) -> int:
     """An expert with more rows than a tile reads its weights again, so leave room for busy ones."""
     if not target.hopper:
         return 16 if load.rows <= 16 else 64
-    return 16 if load.rows <= 8.1 else 32 if load.rows <= 20 else 128
+    if load.rows <= 8.1:
+        return 16
+    return 32 if load.rows <= 20 and item_bytes == 1 else 128
 
 
 def choose_tiling(shape: GemmShape, load: Load, block_m: int, target: Target) -> Tiling:
@@ -139,22 +142,29 @@ def choose_tiling(shape: GemmShape, load: Load, block_m: int, target: Target) ->
     # A band pays where one expert's weights would not stay in L2 from one tile to the next.
     matrix_bytes = shape.halves * shape.columns * shape.inner * shape.item_bytes
     band = 8 if matrix_bytes > 8 << 20 else 1
-    # While memory is the limit, narrow panels spread the work more evenly over the SMs.
-    spread = load.rows <= 96 and not shape.requantized and shape.inner >= 4 * line
-    panel = 64 if spread or shape.scale_rows == 64 else 128
+    panel = 64 if _narrow_panels_pay(shape, load) else 128
     stages = _RING_BYTES // ((block_m + 2 * panel) * block_k * shape.item_bytes)
     return Tiling(panel, block_k, stages, band=band, tma=True, pipelined=True)
+
+
+def _narrow_panels_pay(shape: GemmShape, load: Load) -> bool:
+    if shape.item_bytes == 1:
+        return shape.scale_rows == 64  # a panel lies in one scale block
+    # They spread the work more evenly while memory is the limit, and overhang the edge by less.
+    wide = 256 // shape.halves
+    overhangs = cdiv(shape.columns, wide) * wide >= 1.25 * shape.columns
+    return overhangs or (load.rows <= 96 and shape.inner >= 256)
 
 
 def _streaming_tiling(shape: GemmShape, load: Load, target: Target) -> Tiling:
     """For few rows, where all that counts is to keep loads in flight."""
     line = 128 // shape.item_bytes
-    if shape.inner < 16 * line or shape.scale_step not in (0, 128):
+    if shape.inner < 16 * line:
         # Small blocks, so that several are resident and hide one another's start and end.
         wide = shape.requantized or shape.inner <= 4 * line
         return Tiling(128 if wide else 64, min(line, shape.scale_step or line), stages=3, tma=True)
     # Memory is 3% faster if two adjacent lines of a row are requested together.
-    if shape.requantized:
+    if shape.requantized and shape.scale_step in (0, 128):
         return Tiling(128, 2 * line, stages=3, warps=8, tma=True)
     crowded = load.busy * cdiv(shape.columns, 64) > target.sms / 2
     return Tiling(64, 2 * line, stages=3 if crowded else 5, tma=True)

@@ -59,7 +59,7 @@ def grouped_gemm(
     regular = specialize and w.is_contiguous() and tma_can_read(w)
     shape = choices.GemmShape(columns, inner, x.itemsize, regular=regular)
     load = choices.Load(min(groups, rows), max(rows / groups, 1))
-    block_m = choices.choose_block_m(load, target)
+    block_m = choices.choose_block_m(load, x.itemsize, target)
 
     tiles = x.new_empty((max_tiles(rows, groups, block_m), TILE_FIELDS), dtype=torch.int32)
     order = None if indices is None else dense(indices.where(indices < len(out), -1))

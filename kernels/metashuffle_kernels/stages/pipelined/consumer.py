@@ -171,9 +171,11 @@ def _scales(
     rows = gl.full(source.shape, 1.0, gl.float32, source.type.layout)
     left, right = gl.to_tensor(1.0), gl.to_tensor(1.0)
     if g.a.GROUP:
+        gl.static_assert(tile.K <= g.a.GROUP, "a stage must lie under one scale")
         rows = row_scale(g.a, source, k)
     if g.w.SCALE_COLUMNS:
-        gl.static_assert(tile.N <= g.w.SCALE_ROWS, "a panel must lie in one scale block")
+        INSIDE: gl.constexpr = tile.N <= g.w.SCALE_ROWS and tile.K <= g.w.SCALE_COLUMNS
+        gl.static_assert(INSIDE, "a panel must lie in one scale block")
         left = weight_scale(g.w, expert, 0, column, k)
         right = weight_scale(g.w, expert, g.w.HALVES - 1, column + tile.RIGHT, k)
     return rows, left, right
