@@ -167,4 +167,5 @@ def _streaming_tiling(shape: GemmShape, load: Load, target: Target) -> Tiling:
     if shape.requantized and shape.scale_step in (0, 128):
         return Tiling(128, 2 * line, stages=3, warps=8, tma=True)
     crowded = load.busy * cdiv(shape.columns, 64) > target.sms / 2
-    return Tiling(64, 2 * line, stages=3 if crowded else 5, tma=True)
+    block_k = min(2 * line, 4 * (shape.scale_step or line))  # more products would spill registers
+    return Tiling(64, block_k, stages=3 if crowded else 5, tma=True)
