@@ -16,7 +16,7 @@ from metashuffle_kernels.tiling import Choice, Direct, Grouped, Shuffling, Slici
 
 # 1, 2, 3, 4, 6, 8, 12, …
 BUCKETS = sorted({n << s for n in (1, 3) for s in range(18) if n << s <= MAX_TOKENS})
-_RING_BYTES = 192 << 10  # of shared memory, beside what the pipelined kernel's epilogues need
+_SHARED_BYTES = 224 << 10  # for the pipelined kernel's ring and epilogues
 
 
 class Load(NamedTuple):
@@ -37,6 +37,7 @@ class GemmShape(NamedTuple):
     regular: bool = True  # contiguous weights, in rows that are 16-byte aligned
     requantized: bool = False  # block_n becomes the next GEMM's scale_step
     scale_rows: int = 0  # of a block of weights under one scale; 0 if there are no blocks
+    out_bytes: int = 2  # at most, of one output
 
 
 def bucket(tokens: int) -> int:
@@ -68,7 +69,7 @@ def choose(
     )
     up = choose_tiling(shape, load, block_m, target)
     step = _smallest(columns, up.block_n if requantized else 0)
-    shape = gemm(problem.hidden, problem.width, scale_step=step)
+    shape = gemm(problem.hidden, problem.width, scale_step=step, out_bytes=problem.dtype.itemsize)
     return Grouped(shuffling, block_m, up, choose_tiling(shape, load, block_m, target))
 
 
@@ -143,7 +144,8 @@ def choose_tiling(shape: GemmShape, load: Load, block_m: int, target: Target) ->
     matrix_bytes = shape.halves * shape.columns * shape.inner * shape.item_bytes
     band = 8 if matrix_bytes > 8 << 20 else 1
     panel = 64 if _narrow_panels_pay(shape, load) else 128
-    stages = _RING_BYTES // ((block_m + 2 * panel) * block_k * shape.item_bytes)
+    ring_bytes = _SHARED_BYTES - block_m * 128 * shape.out_bytes
+    stages = ring_bytes // ((block_m + 2 * panel) * block_k * shape.item_bytes)
     return Tiling(panel, block_k, stages, band=band, tma=True, pipelined=True)
 
 

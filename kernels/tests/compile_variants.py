@@ -27,6 +27,7 @@ LAYERS = [
     ("fp8-block", ms.Routing(8, renormalize=True), torch.bfloat16, 128, 256, {}),
     ("fp8-block", DEEPSEEK, torch.float32, 160, 384, {"activation": RELU2, "biased": True}),
     ("fp8-block64", ms.Routing(2), torch.int32, 8, 192, {}),
+    ("fp8-channel", LLAMA4, torch.int32, 8, 256, {"dtype": torch.float32}),
     ("fp8-static", ms.Routing(2), torch.int32, 8, 256, {"precise": True}),
 ]
 TOKENS = (1, 16, 32768)
@@ -35,7 +36,8 @@ TOKENS = (1, 16, 32768)
 def launches(architecture, precision, routing, router_dtype, experts, width, options):
     activation, biased = options.get("activation", ms.Activation()), "biased" in options
     weights = random_weights(experts, 2048, width, precision, activation.gated, biased)
-    problem = describe(weights, routing, dtype_of(precision), activation, "precise" in options)
+    dtype = options.get("dtype", dtype_of(precision))
+    problem = describe(weights, routing, dtype, activation, "precise" in options)
     batch, target = example_batch(problem, router_dtype), Target(architecture == 90, 132)
     if biased:
         batch = batch._replace(correction_bias=torch.zeros(experts))

@@ -106,6 +106,15 @@ def test_grouped_gemm_adds_into_a_tensor(sizes):
 
 
 @pytest.mark.gpu
+def test_many_rows_added_to_a_float32_output():
+    x, w = (randn(rows, 1024, dtype=torch.bfloat16) for rows in (2048, 1024))
+    out, indices = torch.zeros(2048, 1024, device=DEVICE), torch.randperm(2048, device=DEVICE)
+    options = {"_output_tensor": out, "_scatter_add_indices": indices}
+    ms.ops.grouped_gemm(x, w, torch.tensor([2048], device=DEVICE), **options)
+    assert_rows_close(out[indices], x.float() @ w.float().T, "fp16")
+
+
+@pytest.mark.gpu
 def test_the_blocks_replay_in_a_graph():
     scores, x, w = (
         randn(*shape, dtype=torch.bfloat16) for shape in ((512, 4), (512, 64), (256, 64))

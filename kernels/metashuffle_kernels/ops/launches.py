@@ -57,7 +57,7 @@ def grouped_gemm(
     (rows, inner), (groups, columns, _) = x.shape, w.shape
     target = target_of(x.device, x.dtype != torch.float32)
     regular = specialize and w.is_contiguous() and tma_can_read(w)
-    shape = choices.GemmShape(columns, inner, x.itemsize, regular=regular)
+    shape = choices.GemmShape(columns, inner, x.itemsize, regular=regular, out_bytes=out.itemsize)
     load = choices.Load(min(groups, rows), max(rows / groups, 1))
     block_m = choices.choose_block_m(load, x.itemsize, target)
 
