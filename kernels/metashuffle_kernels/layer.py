@@ -15,7 +15,7 @@ from metashuffle_kernels.checks import (
 from metashuffle_kernels.limits import FLOAT_DTYPES, FP8, INDEX_DTYPES, MAX_TOKENS
 from metashuffle_kernels.options import SWIGLU, Activation, Routing, check_routing
 from metashuffle_kernels.problem import Batch, describe, scale_group
-from metashuffle_kernels.shared_expert import SharedExpert
+from metashuffle_kernels.shared_expert import SharedExpert, check_shared_expert
 from metashuffle_kernels.weights import ExpertWeights
 
 
@@ -90,9 +90,7 @@ class MoELayer:
         )
         self._shared_weights, self._shared = shared_expert, None
         if shared_expert is not None:
-            check_type("shared_expert", shared_expert, ExpertWeights)
-            shape = (1, problem.hidden, "F")
-            check_tensor("shared_expert.w2", shared_expert.w2, shape, None, problem.device)
+            check_shared_expert(shared_expert, weights)
             dense = describe(shared_expert, Routing(1), *options)
             self._shared = SharedExpert(dense, shared_expert, max_tokens, provider)
 

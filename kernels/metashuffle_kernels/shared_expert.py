@@ -7,6 +7,7 @@ from functools import cache
 import torch
 
 from metashuffle_kernels import providers
+from metashuffle_kernels.checks import check_tensor, check_type
 from metashuffle_kernels.problem import Batch, Problem
 from metashuffle_kernels.weights import ExpertWeights
 
@@ -44,6 +45,12 @@ class SharedExpert:
             self._provider.run(self._weights, batch)
             yield
         routed.out.add_(out)
+
+
+def check_shared_expert(shared: ExpertWeights, routed: ExpertWeights) -> None:
+    check_type("shared_expert", shared, ExpertWeights)
+    shape = (1, routed.w2.shape[1], "F")
+    check_tensor("shared_expert.w2", shared.w2, shape, None, routed.w2.device)
 
 
 @cache

@@ -1,5 +1,6 @@
 """What launch choices need to know about a GPU."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import NamedTuple
 
@@ -26,3 +27,8 @@ def target_of(device: torch.device, tuned: bool = True) -> Target:
         return _INTERPRETER
     sms = torch.cuda.get_device_properties(device).multi_processor_count
     return Target(tuned and capability(device) == (9, 0), sms)
+
+
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current device, wherever the tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

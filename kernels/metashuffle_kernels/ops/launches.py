@@ -5,14 +5,14 @@ import triton.language as tl
 
 from metashuffle_kernels import choices
 from metashuffle_kernels.options import Routing
-from metashuffle_kernels.providers.triton import kernel_refusal, on_device
+from metashuffle_kernels.providers.triton import kernel_refusal
 from metashuffle_kernels.stages import dispatch, launch, regroup, shuffle
 from metashuffle_kernels.stages.fusion import Gemm, fuse
 from metashuffle_kernels.stages.gemm import tma_can_read
 from metashuffle_kernels.stages.operands import as_rows, as_weights, dense
 from metashuffle_kernels.stages.plan import COUNTERS, TILE_FIELDS, Plan, max_tiles, plan_groups
 from metashuffle_kernels.stages.routing import as_router
-from metashuffle_kernels.target import target_of
+from metashuffle_kernels.target import on_device, target_of
 
 
 def uses_kernels(device: torch.device, fp8: bool) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from metashuffle_kernels.parallel.overlap import meanwhile
 from metashuffle_kernels.parallel.peers import Milestone, Peers
 from metashuffle_kernels.parallel.shard import Shard
 from metashuffle_kernels.parallel.trips import EagerTrip, GraphTrip
+from metashuffle_kernels.target import on_device
 from metashuffle_kernels.weights import ExpertWeights
 
 MODES = ("eager", "graph")
@@ -67,7 +68,7 @@ class ExpertParallelLayer:
         hosts.check_backend(self._device)
         local.check_backend(self._device)
         self._mode, self._max_tokens, self._failure = mode, max_tokens, ""
-        with self._on_device():
+        with on_device(self._device):
             with errors_shared(self._grid):
                 _check_options(mode, max_tokens, timeout)
                 self._capacity = self._grid.shares(max_tokens)[0]
@@ -172,14 +173,11 @@ class ExpertParallelLayer:
                 f"this rank is out of step since a call ended in {self._failure}: restart all ranks"
             )
         try:
-            with self._on_device(), torch.no_grad():
+            with on_device(self._device), torch.no_grad():
                 yield
         except BaseException as error:
             self._failure = type(error).__name__
             raise
-
-    def _on_device(self) -> AbstractContextManager[object]:
-        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
 
 def _check_options(mode: str, max_tokens: int, timeout: float) -> None:

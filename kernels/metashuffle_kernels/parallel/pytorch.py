@@ -2,8 +2,8 @@
 
 import torch
 
-from metashuffle_kernels.limits import FP8, FP8_MAX, MIN_SCALE
 from metashuffle_kernels.options import Routing
+from metashuffle_kernels.providers.pytorch import quantize as quantize
 from metashuffle_kernels.providers.pytorch import select_experts
 
 
@@ -22,14 +22,6 @@ def route(
     if padding is not None:
         keep &= ~padding[:, None]
     return ids.where(keep, -1).int(), weights.float() * routing.scaling_factor
-
-
-def quantize(x: torch.Tensor, static: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """x in FP8, and the scale of each row, [T, 1]."""
-    x = x.float()
-    scale = x.abs().amax(dim=1, keepdim=True) / FP8_MAX if static is None else static.view(1, 1)
-    scale = scale.clamp(min=MIN_SCALE).expand(len(x), 1)
-    return (x / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8), scale
 
 
 def add_up(

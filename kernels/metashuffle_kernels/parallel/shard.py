@@ -6,12 +6,13 @@ from types import ModuleType
 
 import torch
 
-from metashuffle_kernels.checks import check_tensor, check_type
+from metashuffle_kernels.checks import check_tensor
 from metashuffle_kernels.layer import MoELayer
 from metashuffle_kernels.limits import FLOAT_DTYPES, FP8, MAX_TOKENS
 from metashuffle_kernels.options import Activation, Routing, check_routing
 from metashuffle_kernels.parallel import pytorch, wire
 from metashuffle_kernels.parallel.grid import Grid
+from metashuffle_kernels.shared_expert import check_shared_expert
 from metashuffle_kernels.weights import ExpertWeights, scale_block
 
 
@@ -64,9 +65,7 @@ class Shard:
         self.bias = {} if correction_bias is None else {"bias": correction_bias}
         self.steps, self.shared = _steps_for(self._routed.provider), None
         if shared_expert is not None:
-            check_type("shared_expert", shared_expert, ExpertWeights)
-            shape = (1, self.hidden, "F")
-            check_tensor("shared_expert.w2", shared_expert.w2, shape, None, weights.w2.device)
+            check_shared_expert(shared_expert, weights)
             build = partial(build, dtype=self.dtype, router_dtype=torch.float32)
             self.shared = build(shared_expert, Routing(1), max_tokens=capacity)
         self._warm_up()

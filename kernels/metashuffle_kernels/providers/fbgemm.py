@@ -14,11 +14,10 @@ from metashuffle_kernels.problem import Batch, Problem, scale_group
 from metashuffle_kernels.providers import fbgemm_wheel
 from metashuffle_kernels.providers.base import Provider
 from metashuffle_kernels.providers.pytorch import dequantize
-from metashuffle_kernels.providers.triton import on_device
 from metashuffle_kernels.stages import launch
 from metashuffle_kernels.stages.operands import dense
 from metashuffle_kernels.stages.shuffle import as_listing
-from metashuffle_kernels.target import capability
+from metashuffle_kernels.target import capability, on_device
 from metashuffle_kernels.weights import ExpertWeights
 
 _MIN_ROUTES, _MAX_ROUTES = 16, 16384  # of one list

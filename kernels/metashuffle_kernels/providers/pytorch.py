@@ -133,8 +133,15 @@ def dequantize(values: torch.Tensor, scale: torch.Tensor, block: tuple[int, int]
     return values.float() * scale[:rows, :columns]
 
 
-def _round_to_fp8(values: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
-    """The float32 values that survive quantisation, with a static scale or one for each row."""
-    scale = values.abs().amax(dim=1, keepdim=True) / FP8_MAX if scale is None else scale.view(1, 1)
-    scale = scale.clamp(min=MIN_SCALE)
-    return (values / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8).float() * scale
+def quantize(x: torch.Tensor, static: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """x in FP8, and the scale of each row, [T, 1]."""
+    x = x.float()
+    scale = x.abs().amax(dim=1, keepdim=True) / FP8_MAX if static is None else static.view(1, 1)
+    scale = scale.clamp(min=MIN_SCALE).expand(len(x), 1)
+    return (x / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8), scale
+
+
+def _round_to_fp8(values: torch.Tensor, static: torch.Tensor | None) -> torch.Tensor:
+    """The float32 values that survive quantisation."""
+    rounded, scale = quantize(values, static)
+    return rounded.float() * scale

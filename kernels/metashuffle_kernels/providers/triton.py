@@ -1,6 +1,5 @@
 """The layer on our Triton kernels, tuned for Hopper or portable."""
 
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import ClassVar
 
@@ -11,7 +10,7 @@ from metashuffle_kernels.problem import Batch, Problem, scale_group
 from metashuffle_kernels.providers.base import Provider
 from metashuffle_kernels.stages import launch
 from metashuffle_kernels.stages.gemm import tma_can_read
-from metashuffle_kernels.target import capability, target_of
+from metashuffle_kernels.target import capability, on_device, target_of
 from metashuffle_kernels.tiling import Choice
 from metashuffle_kernels.weights import ExpertWeights
 
@@ -105,8 +104,3 @@ def kernel_refusal(device: torch.device, fp8: bool) -> str | None:
             f"FP8 needs compute capability 8.9, and this GPU has {major}.{minor}; use BF16 weights"
         )
     return None
-
-
-def on_device(device: torch.device) -> AbstractContextManager[object]:
-    """Triton launches on the current device, wherever the tensors are."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

@@ -1,4 +1,4 @@
-"""The function between an expert's two GEMMs. A new one joins here and in options.ACTIVATIONS."""
+"""The function between an expert's two GEMMs."""
 
 import math
 from typing import NamedTuple
