@@ -1,4 +1,4 @@
-"""The `metashuffle` command. It loads torch only once the input has been found good."""
+"""The `metashuffle` command. Each subcommand imports what it needs, so that help is quick."""
 
 import json
 import math

@@ -17,7 +17,6 @@ import json
 import os
 import random
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -26,7 +25,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +32,7 @@ SCRIPTS = Path(__file__).resolve().parent
 sys.path.insert(0, str(SCRIPTS.parent / "integration_tests"))
 
 from checkpoints import HEAD_DIM, Model, write_config  # noqa: E402
+from serve_bench_report import CONCURRENCY, OURS, PREFILL_TOKENS, THEIRS, summary  # noqa: E402
 from serve_bench_worker import SETS_VARIABLE  # noqa: E402
 from vllm_server import Server  # noqa: E402
 
@@ -45,23 +44,13 @@ MODELS = {
     "scout": Model("llama4", "channel", 5120, 1024, 16, 1, heads=5, kv_heads=1, vocab=25256),
     "qwen3": Model("qwen3", "block", 2048, 768, 128, 8, heads=32, kv_heads=4, vocab=151936),
 }
-OURS, THEIRS = "metashuffle", "triton"
 
-PREFILL_TOKENS = 8192
 DECODE_TOKENS = 96
-CONCURRENCY = 128
 REQUEST_TOKENS = 128  # Of each concurrent request's prompt, and of its answer.
 CACHE_TOKENS = CONCURRENCY * (2 * REQUEST_TOKENS + 32)
 CONTEXT = PREFILL_TOKENS + 128
 # What a server holds besides its weights and KV cache: its context, activations and graphs.
 OVERHEAD_BYTES = 4 * 10**9
-
-# Each figure's heading, and whether more is better.
-FIGURES = {
-    "tpot_ms": ("ms per output token at batch 1", False),
-    "ttft_ms": (f"ms to first token at {PREFILL_TOKENS:,} tokens", False),
-    "tokens_per_s": (f"output tokens/s at {CONCURRENCY} requests", True),
-}
 
 
 @dataclass(frozen=True)
@@ -207,33 +196,6 @@ def run_wave(
             record(row)
 
 
-def summary(rows: list[dict[str, Any]]) -> str:
-    """A Markdown table of ours / Triton's, with each model's geometric mean over precisions."""
-    by_key = {(row["model"], row["layers"], row["backend"]): row for row in rows}
-    headings = [
-        f"{text} ({'higher' if up else 'lower'} is better)" for text, up in FIGURES.values()
-    ]
-    lines = [["ours / Triton backend", *headings], ["---"] + ["---:"] * len(FIGURES)]
-    ratios: dict[str, dict[str, list[float]]] = {}
-    for name, layers in dict.fromkeys(key[:2] for key in by_key):
-        ours, theirs = (by_key.get((name, layers, backend), {}) for backend in (OURS, THEIRS))
-        group = ratios.setdefault(f"{name.partition('-')[0]}, {layers} layers", {})
-        lines.append([f"{name}, {layers} layers"])
-        for figure in FIGURES:
-            if figure not in ours or figure not in theirs:
-                lines[-1].append("-")
-                continue
-            group.setdefault(figure, []).append(ratio := ours[figure] / theirs[figure])
-            lines[-1].append(f"{ours[figure]:,.2f} / {theirs[figure]:,.2f} = {ratio:.3f}")
-    for name, group in ratios.items():
-        means = {f: f"{statistics.geometric_mean(v):.3f} of {len(v)}" for f, v in group.items()}
-        lines.append([f"{name}: geometric mean", *(means.get(f, "-") for f in FIGURES)])
-    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    shared = {row["expert_sets"] for row in rows if row.get("expert_sets", inf) < row["layers"]}
-    notes = [f"The layers share {sets} sets of expert weights." for sets in sorted(shared)]
-    return "\n\n".join([table, *notes])
-
-
 def _card() -> tuple[str, int]:
     """The GPU's name and free bytes, from another process so that this one holds none of them."""
     query = "import torch; print(torch.cuda.get_device_name(), torch.cuda.mem_get_info()[0])"
@@ -274,7 +236,7 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="+", choices=("bf16", "fp8"), default=["bf16", "fp8"])
     parser.add_argument("--layers", type=int, default=48)
     parser.add_argument("--expert-sets", type=int, help="by default one for each layer")
-    parser.add_argument("--timeout", type=float, default=300, help="seconds for a server to start")
+    parser.add_argument("--timeout", type=float, default=600, help="seconds for a server to start")
     parser.add_argument("--show", action="store_true", help="print saved results; needs no GPU")
     args = parser.parse_args()
     if args.layers < 1:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 import metashuffle_kernels as ms
-from metashuffle_plugin.bench import machine, operands, timing
+from metashuffle_plugin.bench import machine, operands, reference, timing
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.peers import PEERS, ours
 from metashuffle_plugin.bench.results import BASELINES, Cell, Outcome
@@ -49,7 +49,7 @@ class LayerBench:
         logits = source.logits(_ROUTINGS, tokens, case.experts, case.top_k, skew)
         # Copies, since compiled kernels expect aligned tensors and a slice may not be.
         routings = [routing.clone() for routing in logits]
-        expected = operands.reference(case, self._weights, x, logits)
+        expected = reference.layer_output(case, self._weights, x, logits)
         entrants = {
             name: timing.Entrant(partial(self._calls, name, x, routings), PEERS[name].eager)
             for name in self._peers
@@ -57,13 +57,13 @@ class LayerBench:
         }
         outcomes = timing.compare(
             entrants,
-            lambda index, output: operands.row_error(output, expected[index]),
+            lambda index, output: reference.row_error(output, expected[index]),
             FP8_TOLERANCE if fp8 else BF16_TOLERANCE,
             source.device,
         )
         outcomes |= {name: Outcome("failed", fault) for name, fault in self._faults.items()}
 
-        active = sum(len(operands.route(case, routing)[1].unique()) for routing in routings)
+        active = sum(len(reference.route(case, routing)[1].unique()) for routing in routings)
         moved = active * case.expert_bytes // _ROUTINGS + 2 * x.nbytes
         flops = case.flops(tokens)
         floor = machine.floor_us(rates, flops, moved, fp8)

@@ -7,7 +7,7 @@ import torch
 
 import metashuffle_kernels as ms
 from metashuffle_kernels.providers import fbgemm_wheel
-from metashuffle_plugin.bench import machine, operands, peers, timing
+from metashuffle_plugin.bench import machine, operands, peers, reference, timing
 from metashuffle_plugin.bench.cases import PRESETS, Case
 from metashuffle_plugin.bench.layer_suite import BF16_TOLERANCE
 from metashuffle_plugin.bench.results import OURS, Cell, Outcome
@@ -72,7 +72,7 @@ class MetaBench:
             x, w, _, x_scale, w_scale = sets[index]
             left = (x.float() * x_scale[:, None]).view(_GROUPS, rows, inner)
             right = (w.float() * w_scale[:, None]).view(_GROUPS, columns, inner)
-            return operands.row_error(output, (left @ right.mT).flatten(0, 1))
+            return reference.row_error(output, (left @ right.mT).flatten(0, 1))
 
         calls = [partial(ms.ops.grouped_gemm_fp8_rowwise, *arguments) for arguments in sets]
         # Fast accumulation keeps fewer bits than float32, but nothing is quantised on the way.
@@ -99,9 +99,9 @@ class MetaBench:
         def error(index: int, output: torch.Tensor) -> float:
             routed, shared = sets[index]
             logits = (x.float() @ router.float().T).unsqueeze(0)
-            expected = operands.reference(case, routed, x, logits)[0]
-            expected += operands.expert_output(dense, x.float(), shared, 0)
-            return operands.row_error(output, expected)
+            expected = reference.layer_output(case, routed, x, logits)[0]
+            expected += reference.expert_output(dense, x.float(), shared, 0)
+            return reference.row_error(output, expected)
 
         calls = [partial(forward, *weights) for weights in sets]
         outcomes = self._compare({OURS: lambda: calls}, error, BF16_TOLERANCE)

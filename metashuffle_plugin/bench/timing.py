@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from metashuffle_plugin.bench.results import Outcome
+from metashuffle_plugin.messages import one_line
 
 Call = Callable[[], Any]
 Build = Callable[[], Sequence[Call]]
@@ -126,7 +127,7 @@ def compare(
         except Skip as skip:
             outcomes[name] = Outcome("skipped", str(skip))
         except Exception as failure:
-            outcomes[name] = _failed(failure)
+            outcomes[name] = Outcome("failed", one_line(failure))
 
     samples: dict[str, list[float]] = {name: [] for name in ready}
     for _ in range(_ROUNDS):
@@ -136,15 +137,11 @@ def compare(
             try:
                 samples[name] += rotation.time(repeats, before)
             except Exception as failure:
-                outcomes[name] = _failed(failure)
+                outcomes[name] = Outcome("failed", one_line(failure))
                 del ready[name]
     for name in ready:
         outcomes[name].us = round(statistics.median(samples[name]), 2)
     return outcomes
-
-
-def _failed(failure: Exception) -> Outcome:
-    return Outcome("failed", " ".join(f"{type(failure).__name__}: {failure}".split())[:300])
 
 
 def _peak_bytes(call: Call, device: torch.device) -> int | None:

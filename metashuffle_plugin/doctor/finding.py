@@ -16,7 +16,3 @@ class Finding:
     def __str__(self) -> str:
         line = f"{self.status:<8} {self.name:<25} {self.detail}"
         return line if self.fix is None else f"{line}\n{'':<34} fix: {self.fix}"
-
-
-def one_line(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())[:300]

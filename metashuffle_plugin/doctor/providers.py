@@ -7,10 +7,11 @@ import torch
 import metashuffle_kernels as ms
 from metashuffle_kernels import providers, settings
 from metashuffle_kernels.problem import Problem, describe
-from metashuffle_plugin.bench import operands, peers
+from metashuffle_plugin.bench import operands, peers, reference
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.layer_suite import BF16_TOLERANCE
-from metashuffle_plugin.doctor.finding import Finding, one_line
+from metashuffle_plugin.doctor.finding import Finding
+from metashuffle_plugin.messages import one_line
 
 # A small layer that every provider serves.
 _CASE = Case("doctor", "bf16", 2, 1, 1024, 1024)
@@ -59,8 +60,8 @@ def _run(source: operands.Source, weights: ms.ExpertWeights) -> Finding:
     logits = source.logits(1, _TOKENS, _CASE.experts, _CASE.top_k, 0.0)
     try:
         layer = ms.MoELayer(weights, peers.routing(_CASE), max_tokens=_TOKENS)
-        expected = operands.reference(_CASE, weights, x, logits)[0]
-        error = operands.row_error(layer(x, logits[0]), expected)
+        expected = reference.layer_output(_CASE, weights, x, logits)[0]
+        error = reference.row_error(layer(x, logits[0]), expected)
     except Exception as failure:
         fix = "install a C compiler and Python's headers, and make TRITON_CACHE_DIR writable"
         if settings.forced_provider():

@@ -7,7 +7,8 @@ import re
 import shutil
 from importlib import metadata
 
-from metashuffle_plugin.doctor.finding import Finding, one_line
+from metashuffle_plugin.doctor.finding import Finding
+from metashuffle_plugin.messages import one_line
 
 _OLDEST = {"torch": (2, 11), "triton": (3, 6)}
 

@@ -1,7 +1,7 @@
 """Every replacement of a vLLM internal, beside the check that it still looks as expected.
 
 vLLM's own extension point, `Platform.get_moe_backends`, reaches FP8 layers only and would put us
-first under `--moe-backend auto`. So `register` installs three guards instead, each of which passes
+first under `--moe-backend auto`. So `register` guards three functions instead. A guard passes
 straight through unless the backend's name is ours. vLLM's kernel oracles are redirected only
 while one of our layers is being built.
 """

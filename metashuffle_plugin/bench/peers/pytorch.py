@@ -4,8 +4,8 @@ import torch
 
 import metashuffle_kernels as ms
 from metashuffle_plugin.bench.cases import Case
-from metashuffle_plugin.bench.operands import activate, dequantized, route
 from metashuffle_plugin.bench.peers.base import Layer
+from metashuffle_plugin.bench.reference import activate, dequantized, route
 from metashuffle_plugin.bench.timing import Skip
 
 # Padding is tried only if it needs no more than this: a share of a GPU's memory, or on the CPU.

@@ -9,8 +9,8 @@ import torch
 
 import metashuffle_kernels as ms
 from metashuffle_plugin.bench.cases import Case
-from metashuffle_plugin.bench.operands import route
 from metashuffle_plugin.bench.peers.base import Layer
+from metashuffle_plugin.bench.reference import route
 
 
 def load() -> None:
@@ -82,7 +82,7 @@ def tma_refusal(case: Case) -> str | None:
 
 
 def triton_tma(case: Case, weights: ms.ExpertWeights) -> Layer:
-    """`triton` with the TMA down GEMM that vLLM switches on when it finds DeepGEMM."""
+    """`triton` as vLLM runs it beside DeepGEMM: with a TMA down GEMM where its tunings say so."""
     from vllm.model_executor.layers.fused_moe.experts import triton_moe
 
     plain = triton(case, weights)

@@ -1,0 +1,43 @@
+"""The figures that serve_bench.py takes, and their table."""
+
+import statistics
+from math import inf
+from typing import Any
+
+OURS, THEIRS = "metashuffle", "triton"
+PREFILL_TOKENS = 8192
+CONCURRENCY = 128
+
+# Each figure's heading, and whether more is better.
+FIGURES = {
+    "tpot_ms": ("ms per output token at batch 1", False),
+    "ttft_ms": (f"ms to first token at {PREFILL_TOKENS:,} tokens", False),
+    "tokens_per_s": (f"output tokens/s at {CONCURRENCY} requests", True),
+}
+
+
+def summary(rows: list[dict[str, Any]]) -> str:
+    """A Markdown table of ours / Triton's, with each model's geometric mean over precisions."""
+    by_key = {(row["model"], row["layers"], row["backend"]): row for row in rows}
+    headings = [
+        f"{text} ({'higher' if up else 'lower'} is better)" for text, up in FIGURES.values()
+    ]
+    lines = [["ours / Triton backend", *headings], ["---"] + ["---:"] * len(FIGURES)]
+    ratios: dict[str, dict[str, list[float]]] = {}
+    for name, layers in dict.fromkeys(key[:2] for key in by_key):
+        ours, theirs = (by_key.get((name, layers, backend), {}) for backend in (OURS, THEIRS))
+        group = ratios.setdefault(f"{name.partition('-')[0]}, {layers} layers", {})
+        lines.append([f"{name}, {layers} layers"])
+        for figure in FIGURES:
+            if figure not in ours or figure not in theirs:
+                lines[-1].append("-")
+                continue
+            group.setdefault(figure, []).append(ratio := ours[figure] / theirs[figure])
+            lines[-1].append(f"{ours[figure]:,.2f} / {theirs[figure]:,.2f} = {ratio:.3f}")
+    for name, group in ratios.items():
+        means = {f: f"{statistics.geometric_mean(v):.3f} of {len(v)}" for f, v in group.items()}
+        lines.append([f"{name}: geometric mean", *(means.get(f, "-") for f in FIGURES)])
+    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    shared = {row["expert_sets"] for row in rows if row.get("expert_sets", inf) < row["layers"]}
+    notes = [f"The layers share {sets} sets of expert weights." for sets in sorted(shared)]
+    return "\n\n".join([table, *notes])
