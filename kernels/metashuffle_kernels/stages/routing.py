@@ -15,6 +15,7 @@ _ID_MASK = tl.constexpr(limits.MAX_EXPERTS - 1)
 _NAN_KEY = tl.constexpr(-0x7F810000)  # below that of minus infinity
 _NO_KEY = tl.constexpr(-0x7FFF0000)  # below that of NaN
 _MIN_SUM = tl.constexpr(limits.MIN_SCORE_SUM)
+_WARP_BITS = tl.constexpr(32 * 128)  # of the widest load
 
 
 class Router(NamedTuple):
@@ -101,19 +102,13 @@ def route(
 
 @triton.jit
 def _top_k(router: Router, token: tl.tensor, exists: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    MEMBERS: tl.constexpr = router.EXPERTS // router.GROUPS
     lane = tl.arange(0, router.BLOCK_GROUPS * router.BLOCK_MEMBERS)[None, :]
-    expert, real = lane, lane < router.EXPERTS
-    if router.GROUPS > 1 and MEMBERS < router.BLOCK_MEMBERS:
-        member = lane % router.BLOCK_MEMBERS
-        expert = lane // router.BLOCK_MEMBERS * MEMBERS + member
-        real = (member < MEMBERS) & (expert < router.EXPERTS)
-    row = router.logits + token[:, None] * router.EXPERTS
-    loaded = tl.load(row + expert, exists[:, None] & real, other=0.0)
+    expert, real = _experts(router, lane)
+    loaded = _load_by_expert(router, router.logits, token, exists)
     keys = tl.where(real, _to_key(loaded.to(tl.float32)), _NO_KEY)
     logits = _from_key(keys)
     if router.bias is not None:
-        bias = tl.load(router.bias + expert, real, other=0.0).to(tl.float32)
+        bias = _load_by_expert(router, router.bias, token * 0, exists).to(tl.float32)
         merit = _to_key(_scores(router, logits, logits) + bias)
         keys = tl.where(keys > _NAN_KEY, merit, keys)
     if router.GROUPS > 1:
@@ -123,8 +118,42 @@ def _top_k(router: Router, token: tl.tensor, exists: tl.tensor) -> tuple[tl.tens
     ids, chosen = _largest(router, keys, expert, PACKED)
     if router.bias is not None:
         picked = exists[:, None] & (chosen > _NAN_KEY)
+        row = router.logits + token[:, None] * router.EXPERTS
         chosen = _to_key(tl.load(row + ids, picked, other=float("-inf")).to(tl.float32))
     return ids, _weights(router, _from_key(chosen), logits)
+
+
+@triton.jit
+def _experts(router: Router, lane: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The expert in each lane, and whether there is one. Groups are padded to BLOCK_MEMBERS."""
+    MEMBERS: tl.constexpr = router.EXPERTS // router.GROUPS
+    expert, real = lane, lane < router.EXPERTS
+    if router.GROUPS > 1 and MEMBERS < router.BLOCK_MEMBERS:
+        member = lane % router.BLOCK_MEMBERS
+        expert = lane // router.BLOCK_MEMBERS * MEMBERS + member
+        real = (member < MEMBERS) & (expert < router.EXPERTS)
+    return expert, real
+
+
+@triton.jit
+def _load_by_expert(
+    router: Router, table: tl.tensor, row: tl.tensor, exists: tl.tensor
+) -> tl.tensor:
+    """Some rows of a table, [rows, lanes], laid out so that reducing one needs no barrier.
+
+    Triton spreads warps along a row first, so rows are loaded in pieces that one warp covers.
+    """
+    ROWS: tl.constexpr = row.shape[0]
+    LANES: tl.constexpr = router.BLOCK_GROUPS * router.BLOCK_MEMBERS
+    PIECE: tl.constexpr = min(LANES, _WARP_BITS // table.dtype.element_ty.primitive_bitwidth)
+    PIECES: tl.constexpr = LANES // PIECE
+    row = row[None, :].broadcast_to(PIECES, ROWS).reshape(PIECES * ROWS)
+    exists = exists[None, :].broadcast_to(PIECES, ROWS).reshape(PIECES * ROWS)
+    first = tl.arange(0, PIECES * ROWS) // ROWS * PIECE
+    expert, real = _experts(router, first[:, None] + tl.arange(0, PIECE)[None, :])
+    pointers = table + row[:, None] * router.EXPERTS + expert
+    pieces = tl.load(pointers, exists[:, None] & real, other=0.0)
+    return pieces.reshape(PIECES, ROWS, PIECE).permute(1, 0, 2).reshape(ROWS, LANES)
 
 
 @triton.jit
