@@ -26,25 +26,27 @@ class SharedExpert:
     @contextmanager
     def added_to(self, routed: Batch) -> Iterator[None]:
         """Run while the body computes `routed.out`, and add to it afterwards."""
-        x = routed.x
-        # The softmax of a single logit is 1, so this sends every token to the expert unweighted.
-        logits = torch.zeros(len(x), 1, dtype=torch.float32, device=x.device)
-        out = torch.empty_like(routed.out)
-        batch = Batch(x, out, logits, x_scale=routed.x_scale, padding_mask=routed.padding_mask)
+        x, out = routed.x, torch.empty_like(routed.out)
         # In place, the routed experts would overwrite x under our reads.
         if x.is_cuda and len(x) <= _OVERLAP_TOKENS and x.data_ptr() != routed.out.data_ptr():
             main, side = torch.cuda.current_stream(x.device), _side_stream(x.device)
             side.wait_stream(main)
             with torch.cuda.stream(side):
-                self._provider.run(self._weights, batch)
+                self._run(routed, out)
             try:
                 yield
             finally:
                 main.wait_stream(side)
         else:
-            self._provider.run(self._weights, batch)
+            self._run(routed, out)
             yield
         routed.out.add_(out)
+
+    def _run(self, routed: Batch, out: torch.Tensor) -> None:
+        # The softmax of a single logit is 1, so this sends every token to the expert unweighted.
+        logits = out.new_zeros(len(out), 1, dtype=torch.float32)
+        batch = Batch(routed.x, out, logits, None, None, routed.x_scale, routed.padding_mask)
+        self._provider.run(self._weights, batch)
 
 
 def check_shared_expert(shared: ExpertWeights, routed: ExpertWeights) -> None:
