@@ -32,6 +32,16 @@ def free_port() -> int:
             return port
 
 
+def busy_microseconds(kernels: list[dict]) -> float:
+    """The time during which any kernel ran. Kernels of different streams overlap."""
+    busy, reached = 0.0, float("-inf")
+    for kernel in sorted(kernels, key=lambda kernel: kernel["ts"]):
+        end = kernel["ts"] + kernel["dur"]
+        busy += max(0.0, end - max(kernel["ts"], reached))
+        reached = max(reached, end)
+    return busy
+
+
 class LocalServer:
     """Its log and traces go to `folder`."""
 

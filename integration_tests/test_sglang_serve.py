@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import logprobs
 import pytest
 import torch
-from local_server import START_SECONDS, results_folder
+from local_server import START_SECONDS, busy_microseconds, results_folder
 from serve_runs import (
     MODELS,
     OUR_KERNELS,
@@ -43,16 +43,6 @@ WORKLOADS = {
 REPEATS = 5
 
 every_model = pytest.mark.parametrize("name", MODELS)
-
-
-def busy_microseconds(kernels: list[dict]) -> float:
-    """The time during which any kernel ran. Kernels of different streams overlap."""
-    busy, reached = 0.0, float("-inf")
-    for kernel in sorted(kernels, key=lambda kernel: kernel["ts"]):
-        end = kernel["ts"] + kernel["dur"]
-        busy += max(0.0, end - max(kernel["ts"], reached))
-        reached = max(reached, end)
-    return busy
 
 
 def measure(server: Server, vocab: int, workload: str) -> dict:

@@ -7,6 +7,7 @@ log-probabilities. METASHUFFLE_SERVE_TIMEOUT is the seconds that a server may ta
 
 import re
 import shutil
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -47,6 +48,10 @@ def memory_at_a_full_batch(server) -> dict:
     return server.probe("probe_memory")
 
 
+def kernel_counts(server) -> Counter:
+    return Counter(event["name"] for event in server.profile([([[1, 2]], 4), ([[3] * 300], 1)]))
+
+
 def exercise(model: Model, checkpoint: Path, role: str, folder: Path) -> Run:
     run = Run(folder)
     backend = "triton" if role == "triton" else "metashuffle"
@@ -59,7 +64,7 @@ def exercise(model: Model, checkpoint: Path, role: str, folder: Path) -> Run:
                 run.step("memory", memory_at_a_full_batch, server)
                 for factor in (1, logprobs.LOW, logprobs.HIGH)[: 3 if role == "triton" else 2]:
                     run.step(factor, logprobs_at, server, model, factor)
-                run.step("kernels", server.kernels_run_by, [([[1, 2]], 4), ([[3] * 300], 1)])
+                run.step("kernels", kernel_counts, server)
     run.save()
     print(f"{folder.name}: start-up {run.results.get('start')} s, failed steps {[*run.failures]}")
     return run

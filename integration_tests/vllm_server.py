@@ -5,7 +5,6 @@ import http.client
 import json
 import re
 import sys
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -114,13 +113,13 @@ class Server(LocalServer):
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(checkpoint)}}
         self._request("POST", "/collective_rpc", body)
 
-    def kernels_run_by(self, requests: Sequence[tuple[list[list[int]], int]]) -> dict[str, int]:
-        """How often each GPU kernel ran in these `complete` calls, from torch's profiler."""
+    def profile(self, requests: Sequence[tuple[list[list[int]], int]]) -> list[dict]:
+        """The GPU kernels that ran in these `complete` calls, as events of torch's profiler."""
         self._request("POST", "/start_profile")
         for prompts, new_tokens in requests:
             self.complete(prompts, new_tokens)
         self._request("POST", "/stop_profile")
-        return Counter(event["name"] for event in self._traced_kernels())
+        return self._traced_kernels()
 
 
 def _greedy(prompts: list[list[int]], new_tokens: int) -> dict:

@@ -4,7 +4,7 @@
     python scripts/serve_bench.py results/served.json --models scout --precisions fp8
     python scripts/serve_bench.py results/served.json results/more.json --show
 
-As many servers as fit on the card start side by side. When all are ready they are timed one by one.
+As many servers as fit on the card start side by side. When all are ready they are timed in turns.
 The models have real shapes and dummy weights, redrawn in place so that tokens spread over the
 experts. In FP8 only the routed experts are quantised. Logs go to a folder beside the results.
 
@@ -15,16 +15,15 @@ They have long left the L2 cache by then, and all eight servers fit on an H200 a
 import argparse
 import json
 import os
-import random
 import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +32,7 @@ sys.path.insert(0, str(SCRIPTS.parent / "integration_tests"))
 
 from checkpoints import HEAD_DIM, Model, write_config  # noqa: E402
 from serve_bench_report import CONCURRENCY, OURS, PREFILL_TOKENS, THEIRS, summary  # noqa: E402
+from serve_bench_requests import REQUEST_TOKENS, Client  # noqa: E402
 from serve_bench_worker import SETS_VARIABLE  # noqa: E402
 from vllm_server import Server  # noqa: E402
 
@@ -45,8 +45,7 @@ MODELS = {
     "qwen3": Model("qwen3", "block", 2048, 768, 128, 8, heads=32, kv_heads=4, vocab=151936),
 }
 
-DECODE_TOKENS = 96
-REQUEST_TOKENS = 128  # Of each concurrent request's prompt, and of its answer.
+ROUNDS = 3
 CACHE_TOKENS = CONCURRENCY * (2 * REQUEST_TOKENS + 32)
 CONTEXT = PREFILL_TOKENS + 128
 # What a server holds besides its weights and KV cache: its context, activations and graphs.
@@ -122,78 +121,44 @@ def waves(jobs: list[Job], free_bytes: int) -> list[list[Job]]:
     return groups
 
 
-def warm_up(server: Server, vocab: int) -> None:
-    """vLLM's own MoE kernels compile under traffic, once for each range of batch sizes."""
-    tokens = random.Random(1)
-    for power in range(3, PREFILL_TOKENS.bit_length()):
-        for length in (2**power, 3 * 2**power // 4, 2**power - 1):
-            server.complete([tokens.choices(range(vocab), k=length)], 2)
-    server.complete([tokens.choices(range(vocab), k=REQUEST_TOKENS) for _ in range(CONCURRENCY)], 4)
-
-
-def measure(server: Server, vocab: int, row: dict[str, Any]) -> None:
-    """Fill `row`, figure by figure. Every server gets the same prompts."""
-    tokens = random.Random(0)
-
-    def prompts(count: int, length: int) -> list[list[int]]:
-        return [tokens.choices(range(vocab), k=length) for _ in range(count)]
-
-    def seconds(count: int, length: int, new_tokens: int, repeats: int) -> float:
-        """The best time, so that a late compilation counts against nobody."""
-        times = []
-        for _ in range(repeats):
-            batch, start = prompts(count, length), time.perf_counter()
-            answers = server.complete(batch, new_tokens)
-            times.append(time.perf_counter() - start)
-            if [len(answer["token_ids"]) for answer in answers] != [new_tokens] * count:
-                raise RuntimeError(f"an answer does not have the {new_tokens} tokens asked for")
-        if count > 1:  # Requests that fall into step would pick the same experts.
-            row["distinct_last_tokens"] = len({answer["token_ids"][-1] for answer in answers})
-        row.setdefault("seconds", {})[f"{count} x {length} -> {new_tokens}"] = times
-        return min(times)
-
-    decoding = seconds(1, 16, 1 + DECODE_TOKENS, 3) - seconds(1, 16, 1, 3)
-    row["tpot_ms"] = 1e3 * decoding / DECODE_TOKENS
-    row["ttft_ms"] = 1e3 * seconds(1, PREFILL_TOKENS, 1, 4)
-    loaded = seconds(CONCURRENCY, REQUEST_TOKENS, REQUEST_TOKENS, 2)
-    row["tokens_per_s"] = CONCURRENCY * REQUEST_TOKENS / loaded
-    server.probe("bench_watch_routes")
-    server.complete(prompts(1, 2048), 1)
-    row["spread"] = server.probe("bench_spread")
-
-
 def run_wave(
     wave: list[Job], folder: Path, timeout: float, record: Callable[[dict[str, Any]], None]
 ) -> None:
     """Servers start and warm up side by side. None is timed while another uses the card."""
 
-    def prepare(job: Job, server: Server) -> dict[str, Any]:
-        row: dict[str, Any] = {"model": job.name, "layers": job.model.layers}
-        row["backend"] = job.backend
-        try:
-            row["start_s"] = round(server.wait_until_ready(timeout))
-            row["expert_sets"] = server.probe("bench_redraw")["expert_sets"]
-            warm_up(server, job.model.vocab)
-        except Exception as failure:
-            server.stop()
-            row["failure"] = f"{failure!r}\n{server.log()[-3000:]}"
-        return row
+    def prepare(client: Client) -> None:
+        client.row["start_s"] = round(client.server.wait_until_ready(timeout))
+        client.row["expert_sets"] = client.server.probe("bench_redraw")["expert_sets"]
+        client.warm_up()
+        client.check_spread()
 
     with ExitStack() as stack:
         # A server keeps its compilation cache beside its model, and that is too large to keep.
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         # Entered before the servers, so that it is left once they have been stopped.
         pool = stack.enter_context(ThreadPoolExecutor(len(wave)))
-        servers = [stack.enter_context(job.start(scratch, folder)) for job in wave]
-        rows = list(pool.map(prepare, wave, servers))
-        for job, server, row in zip(wave, servers, rows, strict=True):
-            if "failure" not in row:
-                try:
-                    measure(server, job.model.vocab, row)
-                except Exception as failure:
-                    server.stop()
-                    row["failure"] = f"{failure!r}\n{server.log()[-3000:]}"
-            record(row)
+        clients = []
+        for job in wave:
+            row = {"model": job.name, "layers": job.model.layers, "backend": job.backend}
+            server = stack.enter_context(job.start(scratch, folder))
+            clients.append(Client(server, job.model.vocab, row))
+        list(pool.map(partial(_attempt, prepare), clients))
+        for turn in range(ROUNDS):
+            for client in clients[:: -1 if turn % 2 else 1]:
+                _attempt(Client.take_turn, client)
+        for client in clients:
+            _attempt(Client.profile_prefill, client)
+            record(client.row)
+
+
+def _attempt(step: Callable[[Client], None], client: Client) -> None:
+    """A server that fails is stopped, and the others go on."""
+    if "failure" not in client.row:
+        try:
+            step(client)
+        except Exception as failure:
+            client.server.stop()
+            client.row["failure"] = f"{failure!r}\n{client.server.log()[-3000:]}"
 
 
 def _card() -> tuple[str, int]:

@@ -12,6 +12,7 @@ CONCURRENCY = 128
 FIGURES = {
     "tpot_ms": ("ms per output token at batch 1", False),
     "ttft_ms": (f"ms to first token at {PREFILL_TOKENS:,} tokens", False),
+    "prefill_gpu_ms": ("ms of that with the GPU busy", False),
     "tokens_per_s": (f"output tokens/s at {CONCURRENCY} requests", True),
 }
 
