@@ -114,7 +114,10 @@ def _bins(experts: int) -> int:
 def choose_shuffling(tokens: int, global_experts: int, experts: int, top_k: int) -> Shuffling:
     """A block's time grows with the square of its routes, so small blocks win until they queue."""
     bins, most = _bins(experts), 4096 // ceil_pow2(global_experts)
-    small, medium, large = (min(routes // ceil_pow2(top_k), most) for routes in (32, 64, 128))
+    sizes = (
+        max(routes // ceil_pow2(top_k), 4) for routes in (32, 64, 128)
+    )  # a token for each warp
+    small, medium, large = (min(size, most) for size in sizes)
     # A block passes over its logits once for each slot.
     if tokens <= min(medium, 16384 // (ceil_pow2(global_experts) * ceil_pow2(top_k))):
         return Shuffling(1, small if tokens <= small else medium, bins, 4)
@@ -168,6 +171,10 @@ def _streaming_tiling(shape: GemmShape, load: Load, target: Target) -> Tiling:
     # Memory is 3% faster if two adjacent lines of a row are requested together.
     if shape.requantized and shape.scale_step in (0, 128):
         return Tiling(128, 2 * line, stages=3, warps=8, tma=True)
-    crowded = load.busy * cdiv(shape.columns, 64) > target.sms / 2
     block_k = min(2 * line, 4 * (shape.scale_step or line))  # more products would spill registers
-    return Tiling(64, block_k, stages=3 if crowded else 5, tma=True)
+    blocks_per_sm = load.busy * cdiv(shape.columns, 64) / target.sms
+    if blocks_per_sm <= 0.5:
+        return Tiling(64, block_k, stages=5, tma=True)
+    # An SM holds three such blocks of three stages, or two of four. Two full waves beat a thin one.
+    thin_wave = shape.halves == 1 and 3 < blocks_per_sm <= 4
+    return Tiling(64, block_k, stages=4 if thin_wave else 3, tma=True)
