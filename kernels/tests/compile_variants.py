@@ -34,6 +34,7 @@ TOKENS = (1, 16, 32768)
 
 
 def launches(architecture, precision, routing, router_dtype, experts, width, options):
+    """Each launch for one token, with the same one for many."""
     activation, biased = options.get("activation", ms.Activation()), "biased" in options
     weights = random_weights(experts, 2048, width, precision, activation.gated, biased)
     dtype = options.get("dtype", dtype_of(precision))
@@ -41,9 +42,11 @@ def launches(architecture, precision, routing, router_dtype, experts, width, opt
     batch, target = example_batch(problem, router_dtype), Target(architecture == 90, 132)
     if biased:
         batch = batch._replace(correction_bias=torch.zeros(experts))
+    batches = (batch, batch.rows(torch.zeros(48, dtype=torch.int64)))
     for tokens in TOKENS:
         choice = choices.choose(problem, target, tokens)
-        yield from pipeline.forward(problem, target, choice, weights, batch)
+        passes = (pipeline.forward(problem, target, choice, weights, b) for b in batches)
+        yield from zip(*passes, strict=True)
 
 
 def main(architecture):
@@ -51,7 +54,7 @@ def main(architecture):
     for layer in LAYERS if architecture == 90 else LAYERS[:5]:
         if architecture < 89 and layer[0].startswith("fp8"):
             continue
-        for launch in launches(architecture, *layer):
+        for launch, longer in launches(architecture, *layer):
             kernel = compile_for(architecture, launch)
             found = [
                 op
@@ -59,6 +62,7 @@ def main(architecture):
                 if op in kernel.asm["ptx"]
             ]
             facts = {"name": kernel.name, "shared": kernel.metadata.shared, "instructions": found}
+            facts["serves_any_batch"] = compile_for(architecture, longer) is kernel
             print(json.dumps(facts))
 
 

@@ -39,6 +39,7 @@ def test_hopper_kernels(triton):
     assert {k["name"].strip("_") for k in kernels} == {f"{s}_kernel" for s in stages.split()}
     for kernel in kernels:
         assert kernel["shared"] <= HOPPER_SHARED_BYTES, kernel
+        assert kernel["serves_any_batch"], kernel
         assert "griddepcontrol" in kernel["instructions"], kernel
         if "gemm" in kernel["name"]:
             assert {"wgmma", "cp.async.bulk.tensor"} <= set(kernel["instructions"]), kernel
@@ -50,4 +51,5 @@ def test_portable_kernels(architecture):
     assert {"gemv_kernel", "_grouped_gemm_kernel"} <= {kernel["name"] for kernel in kernels}
     for kernel in kernels:
         assert kernel["shared"] <= PORTABLE_SHARED_BYTES, kernel
+        assert kernel["serves_any_batch"], kernel
         assert kernel["instructions"] == [], kernel

@@ -9,7 +9,7 @@ import torch
 from metashuffle_kernels import settings
 from metashuffle_kernels.checks import check_choice
 from metashuffle_kernels.problem import Batch, Problem
-from metashuffle_kernels.providers.base import Provider, example_batch, usual_kind
+from metashuffle_kernels.providers.base import Provider, example_batch, layout_of, usual_kind
 from metashuffle_kernels.providers.pytorch import TorchProvider
 from metashuffle_kernels.weights import ExpertWeights
 
@@ -52,7 +52,7 @@ def prepare(
 ) -> Provider:
     """The best provider that builds, warmed up. Layers that differ only in values share it."""
     requested = requested if requested is not None else settings.forced_provider()
-    key = (problem, max_tokens, requested, _layout(weights, expert_map, correction_bias))
+    key = (problem, max_tokens, requested, layout_of(weights, expert_map, correction_bias))
     if key not in _prepared or usual_kind(router_dtype) not in _prepared[key].warm:
         example = example_batch(problem, router_dtype)
         example = example._replace(expert_map=expert_map, correction_bias=correction_bias)
@@ -85,11 +85,3 @@ def _first_that_builds(
         *(problem.weight_dtype, time.perf_counter() - started),
     )
     return provider
-
-
-def _layout(weights: ExpertWeights, *tables: torch.Tensor | None) -> Hashable:
-    """The dtypes, strides and alignments, which kernels are compiled for."""
-    return tuple(
-        (t.dtype, t.stride(), t.data_ptr() % 16) if isinstance(t, torch.Tensor) else None
-        for t in (*vars(weights).values(), *tables)
-    )

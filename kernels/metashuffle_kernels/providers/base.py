@@ -1,6 +1,7 @@
 """What a provider is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 
 import torch
 
@@ -45,6 +46,14 @@ class Provider(ABC):
     @abstractmethod
     def _run(self, weights: ExpertWeights, batch: Batch) -> None:
         """Serve a batch of a kind that has been built."""
+
+
+def layout_of(weights: ExpertWeights, *others: torch.Tensor | None) -> Hashable:
+    """The dtypes, strides and alignments, which kernels are compiled for."""
+    return tuple(
+        (t.dtype, t.stride(), t.data_ptr() % 16) if isinstance(t, torch.Tensor) else None
+        for t in (*vars(weights).values(), *others)
+    )
 
 
 def usual_kind(router_dtype: torch.dtype) -> Kind:

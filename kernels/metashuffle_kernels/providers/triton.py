@@ -1,13 +1,15 @@
 """The layer on our Triton kernels, tuned for Hopper or portable."""
 
+from collections.abc import Hashable
 from functools import cache
 from typing import ClassVar
 
 import torch
+from triton.compiler import CompiledKernel
 
 from metashuffle_kernels import choices, pipeline
 from metashuffle_kernels.problem import Batch, Problem, scale_group
-from metashuffle_kernels.providers.base import Provider
+from metashuffle_kernels.providers.base import Provider, layout_of
 from metashuffle_kernels.stages import launch
 from metashuffle_kernels.stages.gemm import tma_can_read
 from metashuffle_kernels.target import capability, on_device, target_of
@@ -25,6 +27,7 @@ class PortableProvider(Provider):
         self._target = target_of(problem.device, self.tuned)
         self._buckets = [t for t in choices.BUCKETS if t <= choices.bucket(max_tokens)]
         self._regular = False
+        self._kernels: dict[Hashable, list[CompiledKernel]] = {}
         self._choice = cache(self._choose)
         self._workspace_bytes = cache(self._largest_workspace)
 
@@ -56,9 +59,16 @@ class PortableProvider(Provider):
         return self._workspace_bytes(tokens)
 
     def _run(self, weights: ExpertWeights, batch: Batch) -> None:
-        choice = self._choice(choices.bucket(len(batch.x)), self._x_group(batch))
+        x_group = self._x_group(batch)
+        choice = self._choice(choices.bucket(len(batch.x)), x_group)
+        # All that Triton specialises on, since T is no part of a compiled kernel.
+        form = (choice, x_group, layout_of(weights, *batch))
         with on_device(batch.x.device):
-            launch.run(pipeline.forward(self.problem, self._target, choice, weights, batch))
+            launches = pipeline.forward(self.problem, self._target, choice, weights, batch)
+            if form in self._kernels and not launch.INTERPRETED:
+                launch.run_again(launches, self._kernels[form])
+            else:
+                self._kernels[form] = launch.run(launches)
 
     def _x_group(self, batch: Batch) -> int:
         return 0 if batch.x_scale is None else scale_group(self.problem.hidden, batch.x_scale)

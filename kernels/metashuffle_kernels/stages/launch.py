@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.compiler import CompiledKernel
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -38,9 +39,19 @@ class Launch(NamedTuple):
         return options | {"launch_pdl": True} if self.chained else options
 
 
-def run(launches: Iterable[Launch]) -> None:
-    for launch in launches:
-        launch.kernel[launch.grid](*launch.args, **launch.keywords)
+def run(launches: Iterable[Launch]) -> list[CompiledKernel]:
+    """Return the kernels that Triton found or compiled for the launches."""
+    return [launch.kernel[launch.grid](*launch.args, **launch.keywords) for launch in launches]
+
+
+def run_again(launches: Iterable[Launch], kernels: list[CompiledKernel]) -> None:
+    """Skip Triton's search for the kernels, which takes longer than the rest of a call.
+
+    Nothing is checked. The launches may differ from those that `run` got only in their grids, in
+    unspecialised arguments, and in the addresses and lengths of tensors that are aligned alike.
+    """
+    for launch, kernel in zip(launches, kernels, strict=True):
+        kernel[(*launch.grid, 1, 1)[:3]](*launch.args, launch.chained)
 
 
 def compile_all(launches: Iterable[Launch]) -> None:
