@@ -16,12 +16,13 @@ kernels() {
 
 # Without the caching allocator every tensor is an allocation of its own, whose bounds are checked.
 # CUDA graphs need that allocator, so their tests are left out. The sanitizer can crash over
-# pytest's workers, so this is one process. Racecheck is too slow for the largest and longest tests.
+# pytest's workers, so this is one process. Racecheck is too slow for the largest and longest tests,
+# and cannot follow the pipelined GEMM's barriers: see docs/developing.md.
 sanitizer() {
     local check=(compute-sanitizer --error-exitcode 1 --report-api-errors no)
     local faults=(python3 -m pytest kernels/tests/test_faults.py -k)
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${check[@]}" "${faults[@]}" "not graph and not reloaded"
-    "${check[@]}" --tool racecheck "${faults[@]}" \
+    "${check[@]}" --tool racecheck --kernel-name-exclude kns=pipelined "${faults[@]}" \
         "not graph and not reloaded and not int32 and not bits and not traffic"
 }
 
