@@ -45,7 +45,7 @@ class Routing:
         check_int("groups", self.groups, 1, MAX_GROUPS)
         check_int("top_groups", self.top_groups, 1, self.groups)
         _check_positive("scaling_factor", self.scaling_factor)
-        if math.isinf(self.scaling_factor):
+        if self.scaling_factor == math.inf:  # torch 2.11 cannot trace math.isinf
             raise ValueError("scaling_factor must be finite, got inf")
 
 
