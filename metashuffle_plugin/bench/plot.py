@@ -48,7 +48,7 @@ def _layers(results: Results) -> Figure:
         _means(figure.add_subplot(rows, columns, panels), means)
     handles = [lines[label] for label, _ in _PEERS.values() if label in lines]
     if handles:
-        across = min(len(handles), 8) if columns == _COLUMNS else 4
+        across = 5 if columns == _COLUMNS else 4
         figure.legend(handles=handles, loc="outside lower center", ncols=across, frameon=False)
     return figure
 
