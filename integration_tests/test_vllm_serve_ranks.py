@@ -11,6 +11,7 @@ from pathlib import Path
 
 import logprobs
 import pytest
+import torch
 from checkpoints import Model, write_checkpoint
 from local_server import HOST, START_SECONDS, free_port, results_folder
 from serve_runs import Run, logprobs_at
@@ -109,6 +110,8 @@ def runs(tmp_path_factory, request):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_two_ranks_match_one(layout, runs):
+    if layout == "data" and torch.cuda.nccl.version() < (2, 29, 7):
+        pytest.skip("vLLM's all-gather between data-parallel ranks needs NCCL 2.29.7")
     two, one = runs[layout], runs["one"]
     answers = (two[1], one[1], one[logprobs.LOW], one[logprobs.HIGH])
     found = {p: logprobs.agreement(*(answer[p] for answer in answers)) for p in logprobs.PHASES}
