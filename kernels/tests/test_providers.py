@@ -4,7 +4,7 @@ import logging
 
 import pytest
 import torch
-from cases import assert_rows_close, make_layer, randn, random_weights, reference_moe
+from cases import DEVICE, assert_rows_close, make_layer, randn, random_weights, reference_moe
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import choices
@@ -63,3 +63,13 @@ def test_portable_kernels_take_over_if_the_tuned_ones_fail_to_build(monkeypatch,
     caplog.clear()
     x, logits = randn(4096, 320, dtype=torch.bfloat16), randn(4096, 3, dtype=torch.bfloat16)
     assert_rows_close(layer(x, logits), reference_moe(x, logits, weights, routing), "bf16")
+
+
+def test_strides_that_vary_with_the_batch_do_not_make_a_provider_grow():
+    layer = ms.MoELayer(
+        random_weights(2, 32, 32, "bf16"), ms.Routing(1), max_tokens=16, provider="triton"
+    )
+    for tokens in range(13, 17):
+        x = torch.ones(32, tokens, dtype=torch.bfloat16, device=DEVICE).T
+        layer(x, x[:, :2])
+    assert len(layer._provider._kernels) == 1

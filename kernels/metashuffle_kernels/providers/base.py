@@ -48,11 +48,11 @@ class Provider(ABC):
         """Serve a batch of a kind that has been built."""
 
 
-def layout_of(weights: ExpertWeights, *others: torch.Tensor | None) -> Hashable:
+def layout_of(weights: ExpertWeights, *tables: torch.Tensor | None) -> Hashable:
     """The dtypes, strides and alignments, which kernels are compiled for."""
     return tuple(
         (t.dtype, t.stride(), t.data_ptr() % 16) if isinstance(t, torch.Tensor) else None
-        for t in (*vars(weights).values(), *others)
+        for t in (*vars(weights).values(), *tables)
     )
 
 

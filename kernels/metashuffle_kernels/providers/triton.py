@@ -61,8 +61,10 @@ class PortableProvider(Provider):
     def _run(self, weights: ExpertWeights, batch: Batch) -> None:
         x_group = self._x_group(batch)
         choice = self._choice(choices.bucket(len(batch.x)), x_group)
-        # All that Triton specialises on, since T is no part of a compiled kernel.
-        form = (choice, x_group, layout_of(weights, *batch))
+        # All that Triton specialises on. T is not, and inputs reach the kernels in one layout.
+        dtypes = tuple(None if t is None else t.dtype for t in batch)
+        in_place = layout_of(weights, batch.expert_map, batch.correction_bias)
+        form = (choice, x_group, dtypes, in_place)
         with on_device(batch.x.device):
             launches = pipeline.forward(self.problem, self._target, choice, weights, batch)
             if form in self._kernels and not launch.INTERPRETED:
