@@ -19,9 +19,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -121,10 +121,8 @@ def waves(jobs: list[Job], free_bytes: int) -> list[list[Job]]:
     return groups
 
 
-def run_wave(
-    wave: list[Job], folder: Path, timeout: float, record: Callable[[dict[str, Any]], None]
-) -> None:
-    """Servers start and warm up side by side. None is timed while another uses the card."""
+def run_wave(wave: list[Job], folder: Path, timeout: float) -> Iterator[list[dict[str, Any]]]:
+    """Yield the servers' figures so far, after each round. None is timed while another works."""
 
     def prepare(client: Client) -> None:
         client.row["start_s"] = round(client.server.wait_until_ready(timeout))
@@ -146,9 +144,10 @@ def run_wave(
         for turn in range(ROUNDS):
             for client in clients[:: -1 if turn % 2 else 1]:
                 _attempt(Client.take_turn, client)
+            yield [client.row for client in clients]
         for client in clients:
             _attempt(Client.profile_prefill, client)
-            record(client.row)
+        yield [client.row for client in clients]
 
 
 def _attempt(step: Callable[[Client], None], client: Client) -> None:
@@ -174,14 +173,12 @@ def _card() -> tuple[str, int]:
 def _run(path: Path, jobs: list[Job], timeout: float) -> list[dict[str, Any]]:
     card, free = _card()
     rows: list[dict[str, Any]] = []
-    results = {"card": card, "versions": versions(), "command": sys.argv, "servers": rows}
+    setting = {"card": card, "versions": versions(), "command": sys.argv}
 
-    def record(row: dict[str, Any]) -> None:
-        rows.append(row)
+    def save(servers: list[dict[str, Any]]) -> None:
         draft = path.with_name(f"{path.name}.part")
-        draft.write_text(json.dumps(results, indent=1) + "\n")
+        draft.write_text(json.dumps({**setting, "servers": servers}, indent=1) + "\n")
         draft.replace(path)
-        print(json.dumps(row), flush=True)
 
     paths = (str(SCRIPTS), os.environ.get("PYTHONPATH"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -189,7 +186,10 @@ def _run(path: Path, jobs: list[Job], timeout: float) -> list[dict[str, Any]]:
     groups = waves(jobs, free)
     for number, wave in enumerate(groups, 1):
         print(f"Wave {number} of {len(groups)}:", *(job.label for job in wave), flush=True)
-        run_wave(wave, path.with_name(f"{path.stem}-logs"), timeout, record)
+        with closing(run_wave(wave, path.with_name(f"{path.stem}-logs"), timeout)) as rounds:
+            for latest in rounds:
+                save(rows + latest)
+        rows += latest
     return rows
 
 

@@ -52,6 +52,8 @@ class Client:
     def profile_prefill(self) -> None:
         """The profiler slows later launches, so this comes last."""
         kernels = self.server.profile([(self._prompts(1, PREFILL_TOKENS), 1)])
+        if not kernels:
+            raise RuntimeError("the profile shows no GPU kernel; check that torch can load CUPTI")
         self.row["prefill_gpu_ms"] = busy_microseconds(kernels) / 1e3
 
     def _prompts(self, count: int, length: int) -> list[list[int]]:
