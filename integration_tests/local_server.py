@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -43,7 +44,7 @@ def busy_microseconds(kernels: list[dict]) -> float:
 
 
 class LocalServer:
-    """Its log and traces go to `folder`."""
+    """Its log and traces go to `folder`. Each engine's subclass adds `complete`."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -92,11 +93,19 @@ class LocalServer:
             time.sleep(0.5)
         raise TimeoutError(f"the server was not ready after {timeout} s")
 
-    def _traced_kernels(self) -> list[dict]:
-        """The GPU kernels in the newest trace of torch's profiler, as its events."""
+    def profile(self, requests: Sequence[tuple[list[list[int]], int]]) -> list[dict]:
+        """The GPU kernels that ran in these `complete` calls, as events of torch's profiler."""
+        self._request("POST", "/start_profile", self._profiler_options())
+        for prompts, new_tokens in requests:
+            self.complete(prompts, new_tokens)
+        self._request("POST", "/stop_profile")
         trace = max((self.folder / "trace").rglob("*.json.gz"), key=os.path.getmtime)
         events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
         return [event for event in events if event.get("cat") == "kernel"]
+
+    def _profiler_options(self) -> dict | None:
+        """None for an engine that takes them on its command line."""
+        return None
 
     def _request(self, method: str, path: str, body: dict | None = None, timeout: float = 120):
         connection = http.client.HTTPConnection(HOST, self.port, timeout=timeout)

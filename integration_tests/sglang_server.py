@@ -131,14 +131,8 @@ class Server(LocalServer):
         """Have the running server read its checkpoint again, as a trainer would."""
         self._request("POST", "/update_weights_from_disk", {"model_path": str(self._checkpoint)})
 
-    def profile(self, requests: Sequence[tuple[list[list[int]], int]]) -> list[dict]:
-        """The GPU kernels that ran in these `complete` calls, as events of torch's profiler."""
-        profile = {"output_dir": str(self.folder.resolve() / "trace"), "with_stack": False}
-        self._request("POST", "/start_profile", profile)
-        for prompts, new_tokens in requests:
-            self.complete(prompts, new_tokens)
-        self._request("POST", "/stop_profile")
-        return self._traced_kernels()
+    def _profiler_options(self) -> dict:
+        return {"output_dir": str(self.folder.resolve() / "trace"), "with_stack": False}
 
 
 def _every_token(vocab: int) -> dict:

@@ -60,6 +60,10 @@ LAYOUTS = {
 }
 
 
+def nccl_serves(layout: str) -> bool:
+    return layout != "data" or torch.cuda.nccl.version() >= (2, 29, 7)
+
+
 def one_rank(checkpoint: Path, folder: Path) -> Run:
     run = Run(folder)
     with Server(checkpoint, "metashuffle", folder, EAGER) as server:
@@ -101,7 +105,7 @@ def runs(tmp_path_factory, request):
     selected = {item.callspec.params["layout"] for item in items}
     with ThreadPoolExecutor(1 + len(selected)) as pool:
         pending = {"one": pool.submit(one_rank, checkpoint, results / "ranks-one")}
-        for layout in selected:
+        for layout in filter(nccl_serves, selected):
             nodes, options, _ = LAYOUTS[layout]
             folder = results / f"ranks-{layout}"
             pending[layout] = pool.submit(two_ranks, checkpoint, folder, nodes(*options))
@@ -110,7 +114,7 @@ def runs(tmp_path_factory, request):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_two_ranks_match_one(layout, runs):
-    if layout == "data" and torch.cuda.nccl.version() < (2, 29, 7):
+    if not nccl_serves(layout):
         pytest.skip("vLLM's all-gather between data-parallel ranks needs NCCL 2.29.7")
     two, one = runs[layout], runs["one"]
     answers = (two[1], one[1], one[logprobs.LOW], one[logprobs.HIGH])

@@ -113,14 +113,6 @@ class Server(LocalServer):
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(checkpoint)}}
         self._request("POST", "/collective_rpc", body)
 
-    def profile(self, requests: Sequence[tuple[list[list[int]], int]]) -> list[dict]:
-        """The GPU kernels that ran in these `complete` calls, as events of torch's profiler."""
-        self._request("POST", "/start_profile")
-        for prompts, new_tokens in requests:
-            self.complete(prompts, new_tokens)
-        self._request("POST", "/stop_profile")
-        return self._traced_kernels()
-
 
 def _greedy(prompts: list[list[int]], new_tokens: int) -> dict:
     return {

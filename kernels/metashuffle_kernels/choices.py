@@ -114,9 +114,8 @@ def _bins(experts: int) -> int:
 def choose_shuffling(tokens: int, global_experts: int, experts: int, top_k: int) -> Shuffling:
     """A block's time grows with the square of its routes, so small blocks win until they queue."""
     bins, most = _bins(experts), 4096 // ceil_pow2(global_experts)
-    sizes = (
-        max(routes // ceil_pow2(top_k), 4) for routes in (32, 64, 128)
-    )  # a token for each warp
+    # At least one token for each of a block's four warps.
+    sizes = (max(routes // ceil_pow2(top_k), 4) for routes in (32, 64, 128))
     small, medium, large = (min(size, most) for size in sizes)
     # A block passes over its logits once for each slot.
     if tokens <= min(medium, 16384 // (ceil_pow2(global_experts) * ceil_pow2(top_k))):
