@@ -4,6 +4,7 @@ python compile_variants.py 90
 """
 
 import json
+import re
 import sys
 
 import torch
@@ -63,6 +64,9 @@ def main(architecture):
             ]
             facts = {"name": kernel.name, "shared": kernel.metadata.shared, "instructions": found}
             facts["serves_any_batch"] = compile_for(architecture, longer) is kernel
+            # Ours are numbered in registers, so these are the ones that Triton chose.
+            named = re.findall(r"\bbar(?:rier)?\.(?:sync|arrive)\s+(\d+)", kernel.asm["ptx"])
+            facts["last_barrier"] = max(map(int, named), default=0)
             print(json.dumps(facts))
 
 

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from metashuffle_kernels.stages.pipelined.notes import FIRST_BARRIER
+
 OTHER_TRITONS = list(filter(None, os.environ.get("METASHUFFLE_TEST_TRITONS", "").split(os.pathsep)))
 # The least that any GPU of the generation gives a block: Hopper, and sm_86, sm_89 and sm_120.
 HOPPER_SHARED_BYTES, PORTABLE_SHARED_BYTES = 227 * 1024, 99 * 1024
@@ -43,6 +45,8 @@ def test_hopper_kernels(triton):
         assert "griddepcontrol" in kernel["instructions"], kernel
         if "gemm" in kernel["name"]:
             assert {"wgmma", "cp.async.bulk.tensor"} <= set(kernel["instructions"]), kernel
+        if "pipelined" in kernel["name"]:
+            assert kernel["last_barrier"] == FIRST_BARRIER.value - 1, kernel
 
 
 @pytest.mark.parametrize("architecture", [80, 100])

@@ -12,7 +12,7 @@ so one scales its FP8 partial sums while the other has the tensor cores.
 
 Blocks claim tiles from a counter as they come free. That evens out tiles of different heights, and
 tiles that share an operand start together and find it in L2. A tile's bits do not depend on who
-takes it. The producer passes each tile's description on with its first stage.
+takes it. The producer passes each tile's description on in a note.
 
 A stage holds two *panels* of weights: gate and up, or else adjacent columns of the output.
 """

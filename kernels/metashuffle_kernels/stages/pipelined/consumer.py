@@ -17,14 +17,8 @@ from metashuffle_kernels.stages.fusion import (
     write,
 )
 from metashuffle_kernels.stages.operands import row_scale, weight_scale
-from metashuffle_kernels.stages.pipelined.ring import (
-    ROWS,
-    Ring,
-    Tile,
-    advance,
-    announced,
-    before,
-)
+from metashuffle_kernels.stages.pipelined.notes import announced
+from metashuffle_kernels.stages.pipelined.ring import ROWS, Ring, Tile, advance, before
 from metashuffle_kernels.stages.quantize import to_stored
 
 
@@ -34,11 +28,13 @@ def _sums_layout(columns: int, item_bytes: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def consume(g: Gemm, ring: Ring, tile: Tile, ME: gl.constexpr) -> None:
-    stage, phase = gl.to_tensor(0), gl.to_tensor(0)
-    half = gl.to_tensor(ME)
-    expert, first, rows, column_tile = announced(ring, stage, phase)
+def consume(
+    g: Gemm, ring: Ring, notes: gl.shared_memory_descriptor, tile: Tile, ME: gl.constexpr
+) -> None:
+    stage, phase, nth = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    expert, first, rows, column_tile = announced(notes, nth, ME)
     while rows > 0:
+        half = (nth + ME) & 1
         if rows <= half * ROWS:
             for _ in range(0, g.w.COLUMNS, tile.K):
                 mbarrier.wait(ring.full.index(stage), phase)
@@ -47,8 +43,8 @@ def consume(g: Gemm, ring: Ring, tile: Tile, ME: gl.constexpr) -> None:
         else:
             column = column_tile * tile.WIDTH
             stage, phase = _compute(g, ring, tile, stage, phase, expert, first, rows, column, half)
-        half ^= 1
-        expert, first, rows, column_tile = announced(ring, stage, phase)
+        nth += 1
+        expert, first, rows, column_tile = announced(notes, nth, ME)
 
 
 @gluon.jit

@@ -6,9 +6,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from metashuffle_kernels.stages.fusion import (
-    Gemm,
-)
+from metashuffle_kernels.stages.fusion import Gemm
 from metashuffle_kernels.stages.launch import (
     Launch,
     cdiv,
@@ -17,11 +15,10 @@ from metashuffle_kernels.stages.launch import (
     wait_for_previous,
 )
 from metashuffle_kernels.stages.pipelined.consumer import consume
+from metashuffle_kernels.stages.pipelined.notes import new_notes
 from metashuffle_kernels.stages.pipelined.producer import produce
-from metashuffle_kernels.stages.pipelined.ring import ROWS, Tile, new_ring
+from metashuffle_kernels.stages.pipelined.ring import ROWS, THREADS, Tile, new_ring
 from metashuffle_kernels.tiling import Tiling
-
-_THREADS = 128  # of one warpgroup
 
 
 def pipelined_gemm(g: Gemm, tiling: Tiling, sms: int, chained: bool) -> Launch:
@@ -38,7 +35,7 @@ def pipelined_gemm(g: Gemm, tiling: Tiling, sms: int, chained: bool) -> Launch:
     width = 2 * n // g.w.HALVES.value
     column_tiles = cdiv(g.w.ROWS.value, width)
     shape = (n, k, tiling.stages, tiling.band, width, width - n, column_tiles)
-    sizes = (w.shape[1], w.itemsize, 1 + _THREADS * (a_map is None))
+    sizes = (w.shape[1], w.itemsize, 1 + THREADS.value * (a_map is None))
     args = (g, a_map, tensor_map(w.flatten(0, 1), n), Tile(*constants(*shape, *sizes)))
     grid = (min(sms, len(g.plan.tiles) * column_tiles),)
     return Launch(_pipelined_gemm_kernel, grid, args, chained)
@@ -53,14 +50,14 @@ def _pipelined_gemm_kernel(
     CHAINED: gl.constexpr,
 ) -> None:
     gl.static_assert(g.plan.BLOCK_M <= 2 * ROWS)
-    ring = new_ring(tile, w_map)
+    ring, notes = new_ring(tile, w_map), new_notes()
     wait_for_previous(CHAINED)
     release_next(CHAINED)
     gl.warp_specialize(
         [
-            (consume, (g, ring, tile, gl.constexpr(0))),
-            (consume, (g, ring, tile, gl.constexpr(1))),
-            (produce, (g, ring, tile, a_map, w_map)),
+            (consume, (g, ring, notes, tile, gl.constexpr(0))),
+            (consume, (g, ring, notes, tile, gl.constexpr(1))),
+            (produce, (g, ring, notes, tile, a_map, w_map)),
         ],
         worker_num_warps=[4, 4],
         worker_num_regs=[232, 40],

@@ -5,12 +5,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from metashuffle_kernels.stages.fusion import (
-    Gemm,
-    source_rows,
-)
+from metashuffle_kernels.stages.fusion import Gemm, source_rows
 from metashuffle_kernels.stages.operands import row_pointers
-from metashuffle_kernels.stages.pipelined.ring import ROWS, Ring, Tile, advance, announce
+from metashuffle_kernels.stages.pipelined.notes import announce
+from metashuffle_kernels.stages.pipelined.ring import ROWS, Ring, Tile, advance
 from metashuffle_kernels.stages.plan import load_work
 
 # Triton 3.8 renamed these.
@@ -22,6 +20,7 @@ _copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_g
 def produce(
     g: Gemm,
     ring: Ring,
+    notes: gl.shared_memory_descriptor,
     tile: Tile,
     a_map: tma.tensor_descriptor,
     w_map: tma.tensor_descriptor,
@@ -33,17 +32,17 @@ def produce(
     inner = gl.arange(0, tile.K, gl.SliceLayout(0, COPY))[None, :]
     stage, phase = gl.to_tensor(0), gl.to_tensor(1)  # every stage starts out free
     tile_count, claimed = gl.load(g.plan.counters), g.plan.counters + 1 + (g.activation is None)
-    work = gl.program_id(0)
+    work, nth = gl.program_id(0), gl.to_tensor(0)
     while work < tile_count * tile.COLUMN_TILES:
         expert, first, rows, column_tile = load_work(
             g.plan, work, tile_count, tile.COLUMN_TILES, tile.BAND
         )
+        announce(notes, nth, expert, first, rows, column_tile)
         w_row = expert * tile.EXPERT_ROWS + column_tile * tile.WIDTH
         second_panel = w_row + (g.w.ROWS if g.w.HALVES == 2 else tile.N)
         if a_map is None:
             upper = source_rows(g, first + lane, lane < rows)
             lower = source_rows(g, first + ROWS + lane, ROWS + lane < rows)
-        announce(ring, stage, phase, expert, first, rows, column_tile)
         for k in range(0, g.w.COLUMNS, tile.K):
             full, panels = ring.full.index(stage), ring.w.index(stage)
             a_upper, a_lower = ring.a.index(2 * stage), ring.a.index(2 * stage + 1)
@@ -65,8 +64,8 @@ def produce(
                 _tma_load(a_map, [first + ROWS, k], full, a_lower, pred=rows > ROWS)
             stage, phase = advance(stage, phase, tile)
         work = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
-    announce(ring, stage, phase, 0, 0, 0, 0)  # a tile of no rows ends the consumers
-    mbarrier.arrive(ring.full.index(stage), count=tile.ARRIVALS)
+        nth += 1
+    announce(notes, nth, 0, 0, 0, 0)  # a tile of no rows ends the consumers
 
 
 @gluon.jit

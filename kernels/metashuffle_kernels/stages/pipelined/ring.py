@@ -1,4 +1,4 @@
-"""The ring of stages in shared memory, and the notes that describe each tile."""
+"""The ring of stages in shared memory."""
 
 from typing import NamedTuple
 
@@ -8,9 +8,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 ROWS = gl.constexpr(64)  # of one consumer
-_NOTE = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))  # every thread has all four fields
-
-_sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier  # Triton 3.8 renamed it.
+THREADS = gl.constexpr(128)  # of one warpgroup
 
 
 class Tile(NamedTuple):
@@ -29,7 +27,6 @@ class Tile(NamedTuple):
 class Ring(NamedTuple):
     a: gl.shared_memory_descriptor  # [2·STAGES, 64, K]: a stage's rows, by half
     w: gl.shared_memory_descriptor  # [STAGES, 2·N, K]
-    notes: gl.shared_memory_descriptor  # [STAGES, 4]: expert, first position, rows, column tile
     full: gl.shared_memory_descriptor  # [STAGES] barriers: the stage's data has arrived
     free: gl.shared_memory_descriptor  # [STAGES] barriers: both consumers are done with it
 
@@ -39,9 +36,6 @@ def new_ring(tile: Tile, w_map: tma.tensor_descriptor) -> Ring:
     ring = Ring(
         gl.allocate_shared_memory(w_map.dtype, [2 * tile.STAGES, ROWS, tile.K], w_map.layout),
         gl.allocate_shared_memory(w_map.dtype, [tile.STAGES, 2 * tile.N, tile.K], w_map.layout),
-        gl.allocate_shared_memory(
-            gl.int32, [tile.STAGES, 4], gl.SwizzledSharedLayout(1, 1, 1, [0])
-        ),
         gl.allocate_shared_memory(gl.int64, [tile.STAGES, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [tile.STAGES, 1], mbarrier.MBarrierLayout()),
     )
@@ -61,34 +55,3 @@ def advance(stage: gl.tensor, phase: gl.tensor, tile: Tile) -> tuple[gl.tensor, 
 @gluon.jit
 def before(stage: gl.tensor, tile: Tile) -> gl.tensor:
     return gl.where(stage == 0, tile.STAGES, stage) - 1
-
-
-@gluon.jit
-def announce(
-    ring: Ring,
-    stage: gl.tensor,
-    phase: gl.tensor,
-    expert: gl.tensor,
-    first: gl.tensor,
-    rows: gl.tensor,
-    column_tile: gl.tensor,
-) -> None:
-    field = gl.arange(0, 4, _NOTE)
-    note = gl.where(
-        field < 2, gl.where(field == 0, expert, first), gl.where(field == 2, rows, column_tile)
-    )
-    mbarrier.wait(ring.free.index(stage), phase)
-    ring.notes.index(stage).store(note)
-    _sync_warpgroup()
-
-
-@gluon.jit
-def announced(ring: Ring, stage: gl.tensor, phase: gl.tensor) -> tuple[gl.tensor, ...]:
-    mbarrier.wait(ring.full.index(stage), phase)
-    note = ring.notes.index(stage).load(_NOTE)
-    return _field(note, 0), _field(note, 1), _field(note, 2), _field(note, 3)
-
-
-@gluon.jit
-def _field(note: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
-    return gl.sum(gl.where(gl.arange(0, 4, _NOTE) == INDEX, note, 0), axis=0)
