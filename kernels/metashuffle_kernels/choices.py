@@ -48,11 +48,10 @@ def choose(
     problem: Problem, target: Target, tokens: int, regular: bool = True, x_group: int = 0
 ) -> Choice:
     top_k, item_bytes = problem.routing.top_k, problem.weight_dtype.itemsize
+    actual = _load(problem, tokens)
     if problem.batch_invariant:
-        tokens = MAX_TOKENS  # every batch gets the kernels of the largest
-    share = min(top_k / problem.global_experts, 1)
-    in_use = 1 - (1 - share) ** tokens
-    load = Load(problem.experts * in_use, tokens * share / in_use)
+        tokens = MAX_TOKENS  # every batch gets the arithmetic of the largest
+    load = _load(problem, tokens)
     if _direct_pays(problem, target, tokens, load):
         select = Shuffling(2, 1, _bins(problem.experts), 1)
         return Direct(select, *_choose_slicings(problem, target, tokens))
@@ -70,7 +69,14 @@ def choose(
     up = choose_tiling(shape, load, block_m, target)
     step = _smallest(columns, up.block_n if requantized else 0)
     shape = gemm(problem.hidden, problem.width, scale_step=step, out_bytes=problem.dtype.itemsize)
-    return Grouped(shuffling, block_m, up, choose_tiling(shape, load, block_m, target))
+    down = choose_tiling(shape, load, block_m, target)
+    return Grouped(shuffling, block_m, up, down, _spreading_pays(problem, actual, up))
+
+
+def _load(problem: Problem, tokens: int) -> Load:
+    share = min(problem.routing.top_k / problem.global_experts, 1)
+    in_use = 1 - (1 - share) ** tokens
+    return Load(problem.experts * in_use, tokens * share / in_use)
 
 
 def _smallest(*steps: int) -> int:
@@ -84,6 +90,12 @@ def _direct_pays(problem: Problem, target: Target, tokens: int, load: Load) -> b
     # Unpacking FP8 there is slower than the memory, so the saving lasts for so many bytes only.
     read = load.busy * load.rows * 3 * problem.hidden * problem.width
     return not problem.fp8 or read <= 750_000 * target.sms
+
+
+def _spreading_pays(problem: Problem, load: Load, up: Tiling) -> bool:
+    """Gathering slows a 16-bit GEMM where arithmetic is the limit. In FP8 no copy has paid."""
+    columns = (1 + problem.activation.gated) * problem.width
+    return up.pipelined and not problem.fp8 and load.rows >= 128 and columns >= 3072
 
 
 def _choose_slicings(problem: Problem, target: Target, tokens: int) -> tuple[Slicing, Slicing]:

@@ -1,19 +1,17 @@
 """The layer's forward pass, as the list of launches for one batch under one launch choice."""
 
-from collections.abc import Callable
-from math import prod
-
 import torch
 import triton.language as tl
 
+from metashuffle_kernels import scratch
 from metashuffle_kernels.choices import bucket, choose_shuffling
-from metashuffle_kernels.limits import FP8
 from metashuffle_kernels.problem import Batch, Problem, scale_group
-from metashuffle_kernels.stages import combine, dispatch, quantize, shuffle
+from metashuffle_kernels.scratch import Buffers
+from metashuffle_kernels.stages import combine, dispatch, quantize, shuffle, spread
 from metashuffle_kernels.stages.activation import as_nonlinearity
 from metashuffle_kernels.stages.fusion import Gemm, fuse
 from metashuffle_kernels.stages.gemv import Gemv
-from metashuffle_kernels.stages.launch import Launch, cdiv, constants
+from metashuffle_kernels.stages.launch import Launch, constants
 from metashuffle_kernels.stages.operands import (
     Rows,
     Weights,
@@ -22,22 +20,17 @@ from metashuffle_kernels.stages.operands import (
     as_weights,
     dense,
 )
-from metashuffle_kernels.stages.plan import COUNTERS, TILE_FIELDS, Plan, max_tiles
+from metashuffle_kernels.stages.plan import Plan
 from metashuffle_kernels.stages.routing import Router, as_router
 from metashuffle_kernels.target import Target
-from metashuffle_kernels.tiling import Choice, Direct, Grouped, Shuffling
+from metashuffle_kernels.tiling import Choice, Direct, Grouped
 from metashuffle_kernels.weights import ExpertWeights
-
-_ALIGNMENT = 128
-
-Buffers = dict[str, torch.Tensor]
-Shapes = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
 def forward(
     problem: Problem, target: Target, choice: Choice, weights: ExpertWeights, batch: Batch
 ) -> list[Launch]:
-    buffers = _allocate(_shapes(problem, choice, len(batch.x)), batch)
+    buffers = scratch.for_layer(problem, choice, batch)
     if isinstance(choice, Direct):
         return _direct(problem, target, choice, weights, batch, buffers)
     return _grouped(problem, target, choice, weights, batch, buffers)
@@ -78,13 +71,18 @@ def _grouped(
     chained, precise, out = target.hopper, problem.precise, dense(batch.out)
     top_k, on_input = problem.routing.top_k, problem.routing.weight_on_input
     router, padding, routes = _routing(problem, batch, buffers)
-    lists = (buffers[name] for name in ("order", "sorted_weights", "tiles", "counters"))
+    lists = (
+        buffers[name] for name in ("order", "positions", "sorted_weights", "tiles", "counters")
+    )
     plan = Plan._make((*lists, tl.constexpr(choice.block_m)))
     w13, w2 = _matrices(problem, weights)
-    x, quantizing = _input(problem, weights, batch, buffers, chained)
+    x, preparing = _input(problem, weights, batch, buffers, chained)
+    if choice.spread:
+        preparing = [spread.spread(x.data, buffers["positions"], buffers["spread"], chained)]
+        x = as_rows(buffers["spread"])
     h = _intermediate(problem, weights, buffers, choice.up.block_n)
     y = buffers.get("results", out)
-    up = fuse(gather=top_k, weighted=on_input, precise=precise)
+    up = fuse(gather=0 if choice.spread else top_k, weighted=on_input, precise=precise)
     down = fuse(scatter=True, weighted=not on_input, precise=precise)
     activation = as_nonlinearity(problem.activation)
 
@@ -92,7 +90,7 @@ def _grouped(
         *shuffle.shuffle(
             router, len(out), padding, routes, buffers["counts"], plan, choice.shuffle, chained
         ),
-        *quantizing,
+        *preparing,
         dispatch.gemm(Gemm(x, w13, h, plan, up, activation), choice.up, target),
         dispatch.gemm(Gemm(h, w2, as_rows(y), plan, down, None), choice.down, target),
     ]
@@ -107,8 +105,7 @@ def list_routes(problem: Problem, batch: Batch, listing: shuffle.Listing) -> lis
     """Route and sort alone, on any GPU, for GEMMs other than ours."""
     tokens, top_k = len(batch.x), problem.routing.top_k
     how = choose_shuffling(bucket(tokens), problem.global_experts, problem.experts, top_k)
-    shapes = _route_shapes(tokens, top_k) | _count_shapes(tokens, how)
-    buffers = _allocate(shapes, batch._replace(workspace=None))
+    buffers = scratch.for_shuffle(top_k, how, batch)
     router, padding, routes = _routing(problem, batch, buffers)
     return shuffle.shuffle(router, tokens, padding, routes, buffers["counts"], listing, how, False)
 
@@ -157,56 +154,3 @@ def _intermediate(problem: Problem, weights: ExpertWeights, buffers: Buffers, gr
     if "h_scale" in buffers:
         return as_rows(buffers["h"], buffers["h_scale"], group)
     return as_rows(buffers["h"])
-
-
-def workspace_bytes(problem: Problem, choice: Choice, tokens: int) -> int:
-    return sum(_size(*buffer) for buffer in _shapes(problem, choice, tokens).values())
-
-
-def _shapes(problem: Problem, choice: Choice, tokens: int) -> Shapes:
-    """The scratch buffers of a call."""
-    top_k, hidden, width = problem.routing.top_k, problem.hidden, problem.width
-    routes, grouped = tokens * top_k, isinstance(choice, Grouped)
-    # Only the tensor cores need FP8 activations. Static scales also clip, so they always apply.
-    fp8_h = problem.fp8 and (grouped or problem.static_intermediate)
-    shapes = _route_shapes(tokens, top_k)
-    shapes["h"] = (routes, width), FP8 if fp8_h else problem.dtype
-    if problem.fp8 and (grouped or problem.static_input):
-        shapes["x"] = (tokens, hidden), FP8
-        shapes["x_scale"] = (tokens, 1), torch.float32
-    if isinstance(choice, Grouped):
-        shapes |= _count_shapes(tokens, choice.shuffle)
-        shapes["order"] = (routes,), torch.int32
-        shapes["sorted_weights"] = (routes,), torch.float32
-        tiles = max_tiles(routes, problem.experts, choice.block_m)
-        shapes["tiles"] = (tiles, TILE_FIELDS), torch.int32
-        shapes["counters"] = (COUNTERS,), torch.int32
-        if problem.fp8:
-            shapes["h_scale"] = (routes, cdiv(width, choice.up.block_n)), torch.float32
-        if top_k > 1:
-            shapes["results"] = (routes, hidden), problem.dtype
-    return shapes
-
-
-def _route_shapes(tokens: int, top_k: int) -> Shapes:
-    return {"ids": ((tokens, top_k), torch.int32), "weights": ((tokens, top_k), torch.float32)}
-
-
-def _count_shapes(tokens: int, how: Shuffling) -> Shapes:
-    return {"counts": ((cdiv(tokens, how.tokens) + 1, how.bins), torch.int32)}
-
-
-def _allocate(shapes: Shapes, batch: Batch) -> Buffers:
-    if batch.workspace is None:
-        empty: Callable[..., torch.Tensor] = batch.out.new_empty
-        return {name: empty(shape, dtype=dtype) for name, (shape, dtype) in shapes.items()}
-    buffers, offset = {}, 0
-    for name, (shape, dtype) in shapes.items():
-        piece = batch.workspace[offset : offset + prod(shape) * dtype.itemsize]
-        buffers[name] = piece.view(dtype).view(shape)
-        offset += _size(shape, dtype)
-    return buffers
-
-
-def _size(shape: tuple[int, ...], dtype: torch.dtype) -> int:
-    return cdiv(prod(shape) * dtype.itemsize, _ALIGNMENT) * _ALIGNMENT

@@ -48,6 +48,7 @@ class Grouped(NamedTuple):
     block_m: int
     up: Tiling
     down: Tiling
+    spread: bool = False  # copy the input to expert order, and do not gather it; never in FP8
 
 
 Choice = Direct | Grouped

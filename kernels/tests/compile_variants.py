@@ -30,6 +30,7 @@ LAYERS = [
     ("fp8-block64", ms.Routing(2), torch.int32, 8, 192, {}),
     ("fp8-channel", LLAMA4, torch.int32, 8, 256, {"dtype": torch.float32}),
     ("fp8-static", ms.Routing(2), torch.int32, 8, 256, {"precise": True}),
+    ("bf16", ms.Routing(2), torch.int32, 2, 2048, {}),
 ]
 TOKENS = (1, 16, 32768)
 

@@ -38,6 +38,8 @@ def candidates(problem, target, tokens) -> Iterator[Choice]:
         large = [Tiling(128, line, 4, band=band, tma=True, pipelined=True) for band in (1, 8)]
         large += [] if problem.fp8 else [large[0]._replace(block_n=64, stages=6)]
         families.append((Grouped(shuffling, 128, large[0], large[0]), large))
+        if not problem.fp8:
+            yield Grouped(shuffling, 128, large[0], large[0], spread=True)
     for base, options in families:
         for option in options:
             yield from (base._replace(up=option), base._replace(down=option))

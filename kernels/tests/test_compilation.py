@@ -37,7 +37,8 @@ def compile_variants(architecture, triton=None):
 def test_hopper_kernels(triton):
     assert triton is None or Path(triton, "triton").is_dir()
     kernels = compile_variants(90, triton)
-    stages = "select scan place shuffle quantize gemv grouped_gemm pipelined_gemm combine clear"
+    stages = "select scan place shuffle quantize spread gemv grouped_gemm pipelined_gemm"
+    stages += " combine clear"
     assert {k["name"].strip("_") for k in kernels} == {f"{s}_kernel" for s in stages.split()}
     for kernel in kernels:
         assert kernel["shared"] <= HOPPER_SHARED_BYTES, kernel

@@ -63,7 +63,7 @@ def grouped_gemm(
 
     tiles = x.new_empty((max_tiles(rows, groups, block_m), TILE_FIELDS), dtype=torch.int32)
     order = None if indices is None else dense(indices.where(indices < len(out), -1))
-    plan = Plan(order, None, tiles, tiles.new_empty(COUNTERS), tl.constexpr(block_m))
+    plan = Plan(order, None, None, tiles, tiles.new_empty(COUNTERS), tl.constexpr(block_m))
     g = Gemm(
         as_rows(dense(x), None if x_scale is None else dense(x_scale)),
         as_weights(w, w_scale, (0, 0) if w_scale is None else (1, 0)),

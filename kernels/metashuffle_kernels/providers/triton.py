@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from triton.compiler import CompiledKernel
 
-from metashuffle_kernels import choices, pipeline
+from metashuffle_kernels import choices, pipeline, scratch
 from metashuffle_kernels.problem import Batch, Problem, scale_group
 from metashuffle_kernels.providers.base import Provider, layout_of
 from metashuffle_kernels.stages import launch
@@ -81,7 +81,7 @@ class PortableProvider(Provider):
     def _largest_workspace(self, tokens: int) -> int:
         """A smaller batch can need more, under another choice, so take the most of any."""
         return max(
-            pipeline.workspace_bytes(self.problem, self._choice(size, group), min(size, tokens))
+            scratch.workspace_bytes(self.problem, self._choice(size, group), min(size, tokens))
             for size in self._buckets[: self._buckets.index(choices.bucket(tokens)) + 1]
             for group in ((0, 32) if self.problem.fp8 else (0,))
         )

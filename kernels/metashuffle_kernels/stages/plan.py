@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     """A *position* is a place in the sorted list. Entries past the kept routes are never read."""
 
     order: torch.Tensor | None  # [T·K] int32, position to route, which is token·K + slot
+    positions: torch.Tensor | None  # [T, K] int32, route to position; -1 if dropped
     weights: torch.Tensor | None  # [T·K] float32, position to routing weight
     tiles: torch.Tensor  # [max_tiles, TILE_FIELDS] int32; a tile's rows belong to one expert
     # [COUNTERS] int32: the tiles; then for each GEMM, the work that its blocks have claimed

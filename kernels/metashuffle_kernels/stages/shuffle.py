@@ -237,7 +237,7 @@ def _place(
 
     `before` and `total` count routes by expert: in earlier chunks, if any, and in the batch.
     """
-    index, _ = _chunk_routes(router, tokens, ids.shape[0] // router.SLOTS)
+    index, inside = _chunk_routes(router, tokens, ids.shape[0] // router.SLOTS)
     lane = tl.arange(0, ids.shape[0])
     kept, expert = ids >= 0, tl.maximum(ids, 0)
     earlier = (ids[:, None] == ids[None, :]) & (lane[:, None] < lane[None, :])
@@ -248,6 +248,7 @@ def _place(
 
     if plan is not None:
         tl.store(plan.order + position, index, kept)
+        tl.store(plan.positions + index, tl.where(kept, position, -1), inside)
         tl.store(plan.weights + position, weights, kept)
         # The route that opens a tile records it.
         tiles = tl.cdiv(total, plan.BLOCK_M)
