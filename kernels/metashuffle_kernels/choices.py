@@ -163,6 +163,11 @@ def choose_tiling(shape: GemmShape, load: Load, block_m: int, target: Target) ->
     return Tiling(panel, block_k, stages, band=band, tma=True, pipelined=True)
 
 
+def planning_pays(groups: int, tiling: Tiling) -> bool:
+    """For rows that come sorted. Without a plan there is one launch, whose blocks each search."""
+    return tiling.pipelined or groups > 256
+
+
 def _narrow_panels_pay(shape: GemmShape, load: Load) -> bool:
     if shape.item_bytes == 1:
         return shape.scale_rows == 64  # a panel lies in one scale block

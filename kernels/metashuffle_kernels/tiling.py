@@ -28,7 +28,7 @@ class Tiling(NamedTuple):
     block_k: int  # inner columns in one step
     stages: int
     warps: int = 4
-    band: int = 1  # see plan.load_work
+    band: int = 1  # see plan.in_bands
     tma: bool = False  # use Hopper's TMA and WGMMA
     pipelined: bool = False  # use the warp-specialised kernel
 

@@ -189,6 +189,13 @@ def test_sizes_that_sum_past_the_buffer(precision):
     assert torch.equal(out.float(), want)
 
 
+@pytest.mark.parametrize("rows", [16, *on_gpu(1024)])
+def test_a_negative_size_counts_as_none(rows):
+    x, w = small_integers(rows, 128), small_integers(3, 64, 128)
+    out = grouped_gemm(x, w.flatten(0, 1), [3, -5, rows - 3], "bf16")
+    assert torch.equal(out.float(), torch.cat([x[:3] @ w[0].T, x[3:] @ w[2].T]))
+
+
 @every_precision
 @pytest.mark.parametrize(
     ("hidden", "width"), [(200, 72), *on_gpu((2880, 360), (256, 64), (256, 192), (400, 704))]

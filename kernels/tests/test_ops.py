@@ -66,7 +66,15 @@ def grouped_reference(x, w, sizes):
 
 
 SIZES = pytest.mark.parametrize(
-    "sizes", [[3, 0, 9], [70, 0, 1, 129], *on_gpu([700, 0, 1, 1290, 64])], ids=str
+    "sizes",
+    [
+        [3, 0, 9],
+        [70, 0, 1, 129],
+        pytest.param([1, 0, 2, 17] * 3, id="past a band of tiles"),
+        pytest.param([2, *[0] * 300, 19, 1], id="too many groups to search"),
+        *on_gpu([700, 0, 1, 1290, 64]),
+    ],
+    ids=str,
 )
 
 

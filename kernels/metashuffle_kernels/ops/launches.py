@@ -6,11 +6,11 @@ import triton.language as tl
 from metashuffle_kernels import choices
 from metashuffle_kernels.options import Routing
 from metashuffle_kernels.providers.triton import kernel_refusal
-from metashuffle_kernels.stages import dispatch, launch, regroup, shuffle
+from metashuffle_kernels.stages import dispatch, gemm, launch, regroup, shuffle
 from metashuffle_kernels.stages.fusion import Gemm, fuse
-from metashuffle_kernels.stages.gemm import tma_can_read
+from metashuffle_kernels.stages.groups import as_groups, plan_groups
 from metashuffle_kernels.stages.operands import as_rows, as_weights, dense
-from metashuffle_kernels.stages.plan import COUNTERS, TILE_FIELDS, Plan, max_tiles, plan_groups
+from metashuffle_kernels.stages.plan import COUNTERS, TILE_FIELDS, Plan, max_tiles
 from metashuffle_kernels.stages.routing import as_router
 from metashuffle_kernels.target import on_device, target_of
 
@@ -54,14 +54,14 @@ def grouped_gemm(
     specialize: bool,
 ) -> None:
     """x is [M, inner] and w is [G, N, inner]; their scales are [M, 1] and [G, N, 1]."""
-    (rows, inner), (groups, columns, _) = x.shape, w.shape
+    (rows, inner), (count, columns, _) = x.shape, w.shape
     target = target_of(x.device, x.dtype != torch.float32)
-    regular = specialize and w.is_contiguous() and tma_can_read(w)
+    regular = specialize and w.is_contiguous() and gemm.tma_can_read(w)
     shape = choices.GemmShape(columns, inner, x.itemsize, regular=regular, out_bytes=out.itemsize)
-    load = choices.Load(min(groups, rows), max(rows / groups, 1))
+    load = choices.Load(min(count, rows), max(rows / count, 1))
     block_m = choices.choose_block_m(load, x.itemsize, target)
 
-    tiles = x.new_empty((max_tiles(rows, groups, block_m), TILE_FIELDS), dtype=torch.int32)
+    tiles = x.new_empty((max_tiles(rows, count, block_m), TILE_FIELDS), dtype=torch.int32)
     order = None if indices is None else dense(indices.where(indices < len(out), -1))
     plan = Plan(order, None, None, tiles, tiles.new_empty(COUNTERS), tl.constexpr(block_m))
     g = Gemm(
@@ -73,9 +73,13 @@ def grouped_gemm(
         None,
     )
     tiling = choices.choose_tiling(shape, load, block_m, target)
-    planning = plan_groups(dense(sizes), rows, plan, target.hopper)
+    groups, chained = as_groups(dense(sizes)), target.hopper
+    if choices.planning_pays(count, tiling):
+        launches = [plan_groups(groups, rows, plan, chained), dispatch.gemm(g, tiling, target)]
+    else:
+        launches = [gemm.grouped_gemm(g, tiling, chained, groups)]
     with on_device(x.device):
-        launch.run([planning, dispatch.gemm(g, tiling, target)])
+        launch.run(launches)
 
 
 def regroup_rows(

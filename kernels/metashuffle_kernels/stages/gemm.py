@@ -19,6 +19,7 @@ from metashuffle_kernels.stages.fusion import (
     target_rows,
     write,
 )
+from metashuffle_kernels.stages.groups import Groups, find_work
 from metashuffle_kernels.stages.launch import (
     Launch,
     cdiv,
@@ -47,7 +48,8 @@ class _Tile(NamedTuple):
     SWAP: tl.constexpr
 
 
-def grouped_gemm(g: Gemm, tiling: Tiling, chained: bool) -> Launch:
+def grouped_gemm(g: Gemm, tiling: Tiling, chained: bool, groups: Groups | None = None) -> Launch:
+    """With `groups`, each block finds its tile among them, and the plan's tiles are not read."""
     block_m, n = g.plan.BLOCK_M.value, tiling.block_n
     k = math.gcd(tiling.block_k, g.a.GROUP.value, g.w.SCALE_COLUMNS.value)
     swap = tiling.tma and block_m < 64
@@ -58,7 +60,7 @@ def grouped_gemm(g: Gemm, tiling: Tiling, chained: bool) -> Launch:
             a_map = TensorDescriptor.from_tensor(g.a.data, [block_m, k])
     tile = _Tile(*constants(n, k, tiling.block_k // k, tiling.stages, tiling.band, swap))
     grid = (len(g.plan.tiles) * cdiv(g.w.ROWS.value, n),)
-    args = (g, a_map, w_map, tile)
+    args = (g, a_map, w_map, tile, groups, None if groups is None else len(g.a.data))
     return Launch(_grouped_gemm_kernel, grid, args, chained, tiling.warps, tiling.stages)
 
 
@@ -67,20 +69,25 @@ def tma_can_read(tensor: torch.Tensor) -> bool:
     return tensor.stride(-1) == 1 and all(n % 16 == 0 for n in (tensor.data_ptr(), *strides))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["all_rows"])
 def _grouped_gemm_kernel(
     g: Gemm,
     a_map: tl.tensor_descriptor,
     w_map: tl.tensor_descriptor,
     tile: _Tile,
+    groups: Groups,
+    all_rows: tl.tensor,
     CHAINED: tl.constexpr,
 ) -> None:
     wait_for_previous(CHAINED)
     release_next(CHAINED)
     COLUMN_TILES: tl.constexpr = (g.w.ROWS + tile.N - 1) // tile.N
-    expert, first, rows, column_tile = load_work(
-        g.plan, tl.program_id(0), tl.load(g.plan.counters), COLUMN_TILES, tile.BAND
-    )
+    work = tl.program_id(0)
+    if groups is None:
+        item = load_work(g.plan, work, tl.load(g.plan.counters), COLUMN_TILES, tile.BAND)
+    else:
+        item = find_work(groups, all_rows, work, COLUMN_TILES, tile.BAND, g.plan.BLOCK_M)
+    expert, first, rows, column_tile = item
     if rows == 0:
         return
     lane = tl.arange(0, g.plan.BLOCK_M)

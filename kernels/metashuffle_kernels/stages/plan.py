@@ -6,14 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from metashuffle_kernels.stages.launch import (
-    Launch,
-    cdiv,
-    ceil_pow2,
-    constants,
-    release_next,
-    wait_for_previous,
-)
+from metashuffle_kernels.stages.launch import constants
 
 TILE_FIELDS = 4  # expert, first position, rows, and one that pads an entry to 16 bytes
 COUNTERS = 4
@@ -36,46 +29,6 @@ def max_tiles(routes: int, experts: int, block_m: int) -> int:
     """The tiles of the worst routing: one route opens each expert's first, and block_m the next."""
     busy = min(routes, experts)
     return busy + (routes - busy) // block_m
-
-
-def plan_groups(sizes: torch.Tensor, rows: int, plan: Plan, chained: bool) -> Launch:
-    """Fill in the tiles for rows that are sorted already. Groups are cut off at `rows`."""
-    block_groups = ceil_pow2(len(sizes))
-    block_tiles = max(2048 // block_groups, 1)
-    grid = (cdiv(len(plan.tiles), block_tiles),)
-    args = (sizes, rows, plan, len(sizes), block_groups, block_tiles)
-    return Launch(_plan_groups_kernel, grid, args, chained)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def _plan_groups_kernel(
-    sizes: tl.tensor,
-    rows: tl.tensor,
-    plan: Plan,
-    GROUPS: tl.constexpr,
-    BLOCK_GROUPS: tl.constexpr,
-    BLOCK_TILES: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    wait_for_previous(CHAINED)
-    release_next(CHAINED)
-    group = tl.arange(0, BLOCK_GROUPS)
-    size = tl.load(sizes + group, group < GROUPS, other=0).to(tl.int64)
-    size = tl.minimum(tl.maximum(size, 0), rows)
-    end = tl.cumsum(size, axis=0)
-    start, end = tl.minimum(end - size, rows).to(tl.int32), tl.minimum(end, rows).to(tl.int32)
-    tiles = tl.cdiv(end - start, plan.BLOCK_M)
-    first_tile = tl.cumsum(tiles, axis=0) - tiles
-    tile_count = tl.sum(tiles, axis=0)
-
-    tile = tl.program_id(0) * BLOCK_TILES + tl.arange(0, BLOCK_TILES)
-    nth = tile[:, None] - first_tile[None, :]
-    owns = (nth >= 0) & (nth < tiles[None, :])
-    owner = tl.sum(tl.where(owns, group[None, :], 0), axis=1)
-    first = tl.sum(tl.where(owns, start[None, :] + nth * plan.BLOCK_M, 0), axis=1)
-    left = tl.sum(tl.where(owns, end[None, :], 0), axis=1) - first
-    store_tiles(plan, tile, tile < tile_count, owner, first, left)
-    reset_counters(plan, tile_count)
 
 
 @triton.jit
@@ -111,15 +64,26 @@ def load_work(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The expert, first position, row count and column tile of work item `work`.
 
+    An item past the end has no rows.
+    """
+    tile, column_tile, exists = in_bands(work, tile_count, COLUMN_TILES, BAND)
+    entry = plan.tiles + tile * _TILE_FIELDS
+    expert = tl.load(entry, exists, other=0)
+    first = tl.load(entry + 1, exists, other=0)
+    rows = tl.load(entry + 2, exists, other=0)
+    return expert, first, rows, column_tile
+
+
+@triton.jit
+def in_bands(
+    work: tl.tensor, tile_count: tl.tensor, COLUMN_TILES: tl.constexpr, BAND: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The tile and column tile of work item `work`, and whether there is such an item.
+
     Items go through BAND tiles for one column tile after another, so that blocks that run together
-    share both operands in L2. An item past the end has no rows.
+    share both operands in L2.
     """
     band = work // (BAND * COLUMN_TILES) * BAND
     within = work % (BAND * COLUMN_TILES)
     height = tl.minimum(tl.maximum(tile_count - band, 1), BAND)
-    exists = work < tile_count * COLUMN_TILES
-    entry = plan.tiles + (band + within % height) * _TILE_FIELDS
-    expert = tl.load(entry, exists, other=0)
-    first = tl.load(entry + 1, exists, other=0)
-    rows = tl.load(entry + 2, exists, other=0)
-    return expert, first, rows, within // height
+    return band + within % height, within // height, work < tile_count * COLUMN_TILES
