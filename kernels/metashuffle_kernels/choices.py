@@ -125,10 +125,10 @@ def _bins(experts: int) -> int:
 
 def choose_shuffling(tokens: int, global_experts: int, experts: int, top_k: int) -> Shuffling:
     """A block's time grows with the square of its routes, so small blocks win until they queue."""
-    bins, most = _bins(experts), 4096 // ceil_pow2(global_experts)
-    # At least one token for each of a block's four warps.
-    sizes = (max(routes // ceil_pow2(top_k), 4) for routes in (32, 64, 128))
-    small, medium, large = (min(size, most) for size in sizes)
+    bins = _bins(experts)
+    # Every 32 logits of a token take as long as a route. Each of a block's four warps has a token.
+    effort = max(ceil_pow2(top_k), ceil_pow2(global_experts) // 32)
+    small, medium, large = (max(budget // effort, 4) for budget in (32, 64, 128))
     # A block passes over its logits once for each slot.
     if tokens <= min(medium, 16384 // (ceil_pow2(global_experts) * ceil_pow2(top_k))):
         return Shuffling(1, small if tokens <= small else medium, bins, 4)
