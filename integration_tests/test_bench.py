@@ -8,7 +8,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from metashuffle_plugin.bench import machine, meta_suite, plot, report, timing, trials
+from metashuffle_plugin.bench import machine, meta_suite, output, plot, report, timing, trials
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.operands import Source
 from metashuffle_plugin.bench.results import INVARIANT, OURS, Cell, Outcome, Results
@@ -78,7 +78,7 @@ def test_saved_results_give_the_means_and_the_exit_status(tmp_path):
         return Cell(case, 8, {name: Outcome("ok", us=us) for name, us in times.items()}, 1, 1, 1)
 
     results = results_of([cell("a", 10.0, 80.0), cell("b", 10.0, 5.0)])
-    results.save(path := tmp_path / "run.json")
+    (path := tmp_path / "run.json").write_bytes(results.to_json())
     done = bench("--load", path, "--markdown", "--plot", tmp_path / "run.svg")
     assert done.exit_code == 0
     assert "| geometric mean | 2.00 |\n| worst case | 0.50 |" in done.stdout
@@ -86,7 +86,7 @@ def test_saved_results_give_the_means_and_the_exit_status(tmp_path):
     assert "2.00×" in (tmp_path / "run.svg").read_text()
 
     results.cells[1].outcomes[OURS] = Outcome("wrong", "the output is not finite")
-    results.save(path)
+    path.write_bytes(results.to_json())
     done = bench("--load", path)
     assert done.exit_code == 1
     assert "metashuffle is WRONG: the output is not finite (b)" in done.stdout
@@ -167,7 +167,7 @@ def test_metas_measurements_at_a_small_size(tmp_path, monkeypatch):
     assert not results.our_failures()
     assert cells[-1].us("pytorch") > 0
     assert "| FP8 grouped GEMM, 16 × 2 rows | 32 |" in report.markdown(results)
-    plot.draw(results, tmp_path / "meta.svg")
+    plot.draw(results, output.for_plot(tmp_path / "meta.svg"))
     assert "over PyTorch" in (tmp_path / "meta.svg").read_text()
 
 

@@ -111,7 +111,7 @@ def test_the_measurement_runs_the_models_activation(activation, tmp_path, capsys
     config = GRANITE | {"hidden_size": 128, "num_local_experts": 8, "hidden_act": activation}
     verdict = check.measure(model_config.read(write(tmp_path, config), tp=8), [3], cpu=True)
     assert (verdict.served, verdict.provider) == (True, "torch")
-    assert verdict.results.cases[0]["activation"] == activation.replace("_pytorch", "")
+    assert verdict.results.cases[0].activation == activation.replace("_pytorch", "")
     report.show_errors_and_times(verdict.results)
     assert (
         f"{verdict.results.cells[0].outcomes['metashuffle'].error:.2%}" in capsys.readouterr().out

@@ -85,7 +85,7 @@ def measure(model: ModelExperts, tokens: list[int], cpu: bool) -> Verdict:
     except InputError as error:
         notes = [_layer(model), f"Nothing ran: {error}."]
         return Verdict(True, "Served on this GPU.", model, None, notes)
-    provider = results.cases[0].get("provider")
+    provider = results.cases[0].provider
     if results.our_failures():
         summary = "Not served: our layer failed or was wrong here; run metashuffle doctor."
         return Verdict(False, summary, model, provider, [_layer(model)], results)

@@ -1,20 +1,30 @@
 """Find a model's config.json, on disk or on the Hugging Face Hub."""
 
 import contextlib
+import os
 from pathlib import Path
 
 from metashuffle_plugin.input_error import InputError
+from metashuffle_plugin.messages import one_line
 
 
 def locate(model: str) -> Path:
     """A path that exists wins over a hub name. No weights are downloaded."""
-    if (path := Path(model).expanduser()).exists() or model.endswith(".json"):
-        return path
+    path = Path(os.path.expanduser(model))
+    try:
+        if path.exists() or model.endswith(".json"):
+            return path
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
 
     from huggingface_hub import errors, hf_hub_download
 
     try:
         config = hf_hub_download(model, "config.json")
+        # Only ModelOpt checkpoints have this file. It lands beside the other.
+        with contextlib.suppress(errors.EntryNotFoundError):
+            hf_hub_download(model, "hf_quant_config.json")
+        return Path(config)
     except errors.HFValidationError:
         cause = "is neither a path nor a hub name; pass a folder, a config.json or owner/name"
     except errors.GatedRepoError:
@@ -28,11 +38,6 @@ def locate(model: str) -> Path:
         )
     except errors.EntryNotFoundError:
         cause = "has no config.json on the hub; pick a checkpoint in the format of Transformers"
-    except OSError as error:
-        cause = f"could not be fetched ({' '.join(str(error).split())}); pass its config.json"
-    else:
-        # Only ModelOpt checkpoints have this file. It lands beside the other.
-        with contextlib.suppress(errors.EntryNotFoundError):
-            hf_hub_download(model, "hf_quant_config.json")
-        return Path(config)
+    except Exception as error:  # The hub's HTTP client has errors of its own.
+        cause = f"could not be fetched ({one_line(error)}); pass its config.json"
     raise InputError(f"{model!r} {cause}")

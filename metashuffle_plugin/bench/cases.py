@@ -1,11 +1,15 @@
 """The layers that the benchmark runs: presets, or a shape that the user gives."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from metashuffle_plugin.input_error import InputError
 
 PRECISIONS = ("bf16", "fp8-tensor", "fp8-row", "fp8-block")
+
+# The digits on each side of a comma that could be a thousands separator.
+_THOUSANDS = re.compile(r"\b(\d{1,3}),(?=(\d{3})\b)")
 
 
 @dataclass(frozen=True)
@@ -85,15 +89,33 @@ def presets(prefixes: list[str]) -> list[Case]:
 
 
 def from_shape(shape: str, precision: str) -> Case:
-    sizes = positive_integers("--shape", shape)
+    sizes = _positive_integers("--shape", shape)
     if len(sizes) != 4:
         raise InputError(f"--shape takes E,K,D,F, such as 128,8,2048,768; got {shape!r}")
     experts, top_k, hidden, width = sizes
     return Case("E{}-K{}-D{}-F{}".format(*sizes), precision, experts, top_k, hidden, width)
 
 
-def positive_integers(option: str, text: str) -> list[int]:
+def token_counts(text: str) -> tuple[list[int], list[str]]:
+    """The counts in order, and a note if they could also be one count with a comma in it."""
+    counts = sorted(set(_positive_integers("--tokens", text)))
+    for head, tail in _THOUSANDS.findall(text):
+        if int(head + tail).bit_count() == 1:  # Such as 16,384.
+            raise InputError(
+                f"--tokens has {head},{tail}; write {head}{tail} for one count, "
+                f"or '{head}, {tail}' for two"
+            )
+    ambiguous = re.fullmatch(r"\d{1,3},\d{3}", text)
+    return counts, [f"--tokens {text} was read as two counts."] if ambiguous else []
+
+
+def _positive_integers(option: str, text: str) -> list[int]:
+    for head, tail in _THOUSANDS.findall(text):
+        if tail.startswith("0"):
+            raise InputError(f"commas separate the numbers of {option}; write {head}{tail}")
     parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and int(part) > 0 for part in parts):
-        raise InputError(f"{option} takes positive integers with commas between, got {text!r}")
+    if not all(re.fullmatch(r"\d{1,9}", part) and int(part) > 0 for part in parts):
+        raise InputError(
+            f"{option} takes positive integers of up to 9 digits with commas between, got {text!r}"
+        )
     return [int(part) for part in parts]

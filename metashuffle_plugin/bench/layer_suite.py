@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from functools import partial
 
+import psutil
 import torch
 
 import metashuffle_kernels as ms
 from metashuffle_plugin.bench import machine, operands, reference, timing
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.peers import PEERS, ours
-from metashuffle_plugin.bench.results import BASELINES, Cell, Outcome
+from metashuffle_plugin.bench.results import BASELINES, Cell, Outcome, Rate
+from metashuffle_plugin.input_error import InputError
 
 _ROUTINGS = 8
 # Padding reads all weights in every call and slicing waits for the host, so two will do for them.
@@ -29,6 +31,24 @@ METHOD = (
 )
 
 
+def check_memory(case: Case, tokens: int, device: torch.device) -> None:
+    """Refuse a case that would take over half of the free memory."""
+    needed = case.experts * case.expert_bytes
+    if device.type == "cuda":
+        free = torch.cuda.mem_get_info()[0]
+    else:
+        # Here a process that asks for too much is killed, so the float32 reference counts too.
+        matrices = case.hidden * (case.up_rows + case.width)
+        row = 2 * case.hidden + case.experts + case.up_rows * case.top_k // case.experts
+        needed += 4 * (matrices + _ROUTINGS * tokens * row)
+        free = psutil.virtual_memory().available
+    if needed > free / 2:
+        raise InputError(
+            f"{case.label} takes {needed / 2**30:,.0f} GiB, over half of the {free / 2**30:.0f} "
+            "GiB that are free; raise --tp, or pick a smaller shape or fewer tokens"
+        )
+
+
 class LayerBench:
     """One case's weights, on which its cells are measured. `faults` are by peer."""
 
@@ -43,7 +63,7 @@ class LayerBench:
         """The provider that serves our layer, once that has been measured."""
         return ours(self._case, self._weights).provider
 
-    def measure(self, tokens: int, skew: float, rates: dict[str, float]) -> Cell:
+    def measure(self, tokens: int, skew: float, rates: dict[Rate, float]) -> Cell:
         case, source, fp8 = self._case, self._source, self._case.precision != "bf16"
         x = source.normal(tokens, case.hidden).bfloat16()
         logits = source.logits(_ROUTINGS, tokens, case.experts, case.top_k, skew)

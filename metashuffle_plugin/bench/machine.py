@@ -8,6 +8,7 @@ from importlib import metadata
 import torch
 
 from metashuffle_plugin.bench.operands import Source
+from metashuffle_plugin.bench.results import Rate
 from metashuffle_plugin.bench.timing import Call, Rotation
 from metashuffle_plugin.input_error import InputError
 
@@ -34,7 +35,7 @@ def versions() -> dict[str, str]:
     return found | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
 
 
-def measure_rates(device: torch.device) -> dict[str, float]:
+def measure_rates(device: torch.device) -> dict[Rate, float]:
     """The read bandwidth in TB/s, and the rates of a large dense GEMM in TFLOP/s."""
 
     def us(call: Call) -> float:
@@ -44,7 +45,7 @@ def measure_rates(device: torch.device) -> dict[str, float]:
     edge = 8192 if gpu else 128
     memory, matrix = source.normal(8 * edge, edge), source.normal(edge, edge).bfloat16()
     megaflops = 2e-6 * edge**3
-    rates = {
+    rates: dict[Rate, float] = {
         "read_tbps": 1e-6 * memory.nbytes / us(memory.sum),
         "bf16_tflops": megaflops / us(lambda: matrix @ matrix.T),
     }
@@ -58,7 +59,7 @@ def measure_rates(device: torch.device) -> dict[str, float]:
     return rates
 
 
-def floor_us(rates: dict[str, float], flops: int, moved_bytes: int, fp8: bool) -> float:
+def floor_us(rates: dict[Rate, float], flops: int, moved_bytes: int, fp8: bool) -> float:
     """The time to move the bytes or to do the arithmetic, whichever is longer."""
     tflops = rates["fp8_tflops" if fp8 and "fp8_tflops" in rates else "bf16_tflops"]
     return round(1e-6 * max(moved_bytes / rates["read_tbps"], flops / tflops), 2)

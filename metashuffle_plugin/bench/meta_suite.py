@@ -10,7 +10,7 @@ from metashuffle_kernels.providers import fbgemm_wheel
 from metashuffle_plugin.bench import machine, operands, peers, reference, timing
 from metashuffle_plugin.bench.cases import PRESETS, Case
 from metashuffle_plugin.bench.layer_suite import BF16_TOLERANCE
-from metashuffle_plugin.bench.results import OURS, Cell, Outcome
+from metashuffle_plugin.bench.results import OURS, Cell, Outcome, Rate
 
 Indices = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -29,7 +29,7 @@ METHOD = (
 
 
 class MetaBench:
-    def __init__(self, device: torch.device, rates: dict[str, float]) -> None:
+    def __init__(self, device: torch.device, rates: dict[Rate, float]) -> None:
         self._source, self._rates = operands.Source(device), rates
         on_h100 = _H100 in machine.card(device)
         self._bandwidth_scale = 1.0 if on_h100 else _H100_READ_TBPS / rates["read_tbps"]

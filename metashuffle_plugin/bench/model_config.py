@@ -1,7 +1,7 @@
 """Read a model's routed experts from its config.json. It describes them, and judges nothing."""
 
-import json
 import math
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from metashuffle_plugin.bench import quantization
 from metashuffle_plugin.bench.quantization import Quantization, as_object
 from metashuffle_plugin.input_error import InputError
+from metashuffle_plugin.json_file import read_json
 
 # The names that models give each field, the more specific ones first.
 _EXPERTS = ("n_routed_experts", "moe_num_experts", "num_local_experts", "num_experts")
@@ -22,7 +23,7 @@ _SHARED = (
 _NESTED = ("text_config", "llm_config", "language_config", "thinker_config")
 _ACTIVATION_NAMES = {"swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
 
-_MAX_BYTES = 2**26
+_MAX_SIZE = 2**31
 
 
 @dataclass(frozen=True)
@@ -45,16 +46,11 @@ class ModelExperts:
 
 def read(path: Path, tp: int = 1, ep: int = 1) -> ModelExperts:
     """`path` is a config.json or its folder. Of the `tp` ranks, `ep` hold different experts."""
-    path = path / "config.json" if path.is_dir() else path
-    try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise InputError(f"{path} is too large for a config.json; pass the model's folder")
-        config = _load(path)
-        # ModelOpt keeps its scheme in a file of its own.
-        if (beside := path.with_name("hf_quant_config.json")).is_file():
-            config.setdefault("quantization_config", _load(beside).get("quantization"))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+    path = path / "config.json" if os.path.isdir(path) else path
+    config = _load(path)
+    # ModelOpt keeps its scheme in a file of its own.
+    if os.path.lexists(beside := path.with_name("hf_quant_config.json")):
+        config.setdefault("quantization_config", _load(beside).get("quantization"))
     for key in _NESTED * 2:
         if isinstance(inner := config.get(key), dict):
             config = config | {name: value for name, value in inner.items() if value is not None}
@@ -62,11 +58,7 @@ def read(path: Path, tp: int = 1, ep: int = 1) -> ModelExperts:
 
 
 def _load(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())  # From bytes, so that a byte-order mark is skipped.
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}); correct or fetch it again") from None
-    return as_object(content, f"the top level of {path}")
+    return as_object(read_json(path), f"the top level of {path}")
 
 
 def _describe(config: dict[str, Any], tp: int, ep: int) -> ModelExperts:
@@ -146,6 +138,7 @@ def _size(config: dict[str, Any], *keys: str) -> int:
     value = config.get(key)
     if isinstance(value, list) and value and all(item == value[0] for item in value):
         value = value[0]  # One for each layer.
-    if type(value) is not int or value < 1:
-        raise InputError(f"{key} must be a positive integer, got {value!r}; correct the file")
+    if type(value) is not int or not 0 < value < _MAX_SIZE:
+        cause = f"{key} must be a positive integer below {_MAX_SIZE:,}, got {value!r}"
+        raise InputError(f"{cause}; correct the file")
     return value

@@ -1,14 +1,18 @@
 """Results as a picture."""
 
+import io
 import math
-from pathlib import Path
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
+from metashuffle_plugin.bench.output import PLOT_MARK, Output
 from metashuffle_plugin.bench.results import BASELINES, INVARIANT, OURS, Cell, Results
+from metashuffle_plugin.input_error import InputError
+from metashuffle_plugin.plain_text import printable
 
 _OUR_COLOR, _GREY = "#d1361f", "#666666"
 _PEERS = {
@@ -23,11 +27,18 @@ _PEERS = {
     "slicing": ("slicing", "#aaaaaa"),
 }
 _COLUMNS = 4
+_MAX_CASES = 32
 
 
-def draw(results: Results, path: Path) -> None:
-    figure = _meta(results) if results.suite == "meta" else _layers(results)
-    figure.savefig(path, dpi=140)
+def draw(results: Results, output: Output) -> None:
+    if len({cell.case for cell in results.cells}) > _MAX_CASES:
+        raise InputError(f"a plot holds up to {_MAX_CASES} cases; drop --plot")
+    picture, form = io.BytesIO(), output.path.suffix.removeprefix(".")
+    # Or a name with dollar signs would be a formula.
+    with rc_context({"text.parse_math": False, "text.usetex": False}):
+        figure = _meta(results) if results.suite == "meta" else _layers(results)
+        figure.savefig(picture, format=form, dpi=140, metadata={"Creator": PLOT_MARK})
+    output.write(picture.getvalue())
 
 
 def _layers(results: Results) -> Figure:
@@ -37,7 +48,8 @@ def _layers(results: Results) -> Figure:
     panels = len(cases) + bool(means)
     columns, rows = min(panels, _COLUMNS), math.ceil(panels / _COLUMNS)
     figure = Figure(figsize=(max(3.1 * columns, 8), 2.8 * rows + 1), layout="constrained")
-    figure.suptitle(f"Speed of the MoE layer as a share of the hardware's limit: {results.card}")
+    card = printable(results.card)
+    figure.suptitle(f"Speed of the MoE layer as a share of the hardware's limit: {card}")
     lines: dict[object, Line2D] = {}
     for index, case in enumerate(cases):
         axes = figure.add_subplot(rows, columns, index + 1)
@@ -70,7 +82,7 @@ def _case(axes: Axes, cells: list[Cell]) -> None:
     axes.set_ylim(0, max(1.0, axes.get_ylim()[1]))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.grid(axis="y", color="#e8e8e8")
-    _label(axes, cells[0].case, [cell.tokens for cell in cells])
+    _label(axes, printable(cells[0].case), [cell.tokens for cell in cells])
 
 
 def _means(axes: Axes, means: dict[int, float]) -> None:
@@ -91,13 +103,13 @@ def _label(axes: Axes, title: str, tokens: list[int]) -> None:
 def _meta(results: Results) -> Figure:
     """Our speed-up over Meta's figures, and over the two other ways to shuffle."""
     figure = Figure(figsize=(13, 3.8), layout="constrained")
-    figure.suptitle(f"MetaShuffle's speed-up: {results.card}")
+    figure.suptitle(f"MetaShuffle's speed-up: {printable(results.card)}")
     titles = {"": "over Meta's figures", "pytorch": "over PyTorch", "fbgemm": "over FBGEMM GenAI"}
     for index, (name, title) in enumerate(titles.items()):
         ratios = {
-            cell.case.replace(", ", "\n")
+            printable(cell.case).replace(", ", "\n")
             if cell.target_us
-            else f"{cell.case}, T={cell.tokens}": theirs / ours
+            else f"{printable(cell.case)}, T={cell.tokens}": theirs / ours
             for cell in results.cells
             if (theirs := cell.us(name) if name else cell.target_us) and (ours := cell.us(OURS))
         }

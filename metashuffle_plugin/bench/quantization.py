@@ -85,6 +85,6 @@ def _fp8(strategy: object, static: bool, block: object = None) -> Quantization:
     if strategy != "block":
         raise InputError(f"its FP8 scales are per {strategy}; use tensor, channel or block scales")
     match block:
-        case [int(rows), int(columns)]:
+        case [int(rows), int(columns)] if min(rows, columns) > 0:
             return Quantization("FP8 per block", _FP8, False, (rows, columns), static)
-    raise InputError(f"its FP8 block must be two integers, got {block!r}; correct the file")
+    raise InputError(f"its FP8 block must be two integers above 0, not {block!r}; correct the file")

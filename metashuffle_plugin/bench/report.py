@@ -1,16 +1,29 @@
 """Results as tables, for a terminal or in Markdown."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
-from metashuffle_plugin.bench.results import INVARIANT, OURS, Cell, Outcome, Results
+from metashuffle_plugin.bench.results import (
+    INVARIANT,
+    OURS,
+    SHUFFLERS,
+    Cell,
+    Outcome,
+    Rate,
+    Results,
+)
+from metashuffle_plugin.plain_text import markdown_cell, markdown_code, markdown_line, printable
 
 _NONE = "-"
-_RATE_NAMES = {"read_tbps": "TB/s read", "bf16_tflops": "TFLOP/s in BF16", "fp8_tflops": "in FP8"}
+_UNITS: dict[Rate, str] = {
+    "read_tbps": "TB/s read",
+    "bf16_tflops": "TFLOP/s in BF16",
+    "fp8_tflops": "in FP8",
+}
 
 
 class Table(NamedTuple):
@@ -34,36 +47,39 @@ def show_errors_and_times(results: Results) -> None:
 
 
 def _show(results: Results, tables: list[Table]) -> None:
-    console = Console(markup=False, highlight=False)
-    print(_heading(results))
+    console = Console(markup=False, emoji=False, highlight=False)
+    print(printable(_heading(results)))
     for title, header, rows in tables:
         table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for index, name in enumerate(header):
+        for index, name in enumerate(map(printable, header)):
             table.add_column(name, justify="right" if index else "left", no_wrap=True)
         for row in rows:
-            table.add_row(*row)
+            table.add_row(*map(printable, row))
         # A table wider than the terminal keeps its digits.
-        table.width = console.measure(table, options=console.options.update_width(1000)).maximum
+        table.width = console.measure(table, options=console.options.update_width(2**31)).maximum
         console.width = max(console.width, table.width)
         console.print(f"\n{title}", style="bold")
         console.print(table)
-    print(*_notes(results), sep="\n")
+    print(*map(printable, _notes(results)), sep="\n")
 
 
 def markdown(results: Results) -> str:
-    parts = [_heading(results)]
+    parts = [markdown_line(_heading(results))]
     for title, header, rows in _tables(results):
         lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
-        parts += [f"**{title}**", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
-    notes = [*_notes(results), f"Method: {results.method}", f"Command: `{results.command}`"]
+        table = "\n".join(f"| {' | '.join(map(markdown_cell, line))} |" for line in lines)
+        parts += [f"**{title}**", table]
+    notes = [markdown_line(note) for note in (*_notes(results), f"Method: {results.method}")]
+    notes.append(f"Command: {markdown_code(results.command)}")
     return "\n\n".join([*parts, "\n".join(f"- {note}" for note in notes)])
 
 
 def _heading(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     rates = ", ".join(
-        f"{rate:{',.0f' if rate >= 100 else '.3g'}} {_RATE_NAMES[name]}"
-        for name, rate in results.rates.items()
+        f"{rate:{',.0f' if rate >= 100 else '.3g'}} {unit}"
+        for name, unit in _UNITS.items()
+        if (rate := results.rates.get(name)) is not None
     )
     return f"{results.card}: {rates}. {versions}."
 
@@ -102,13 +118,14 @@ def _memory(results: Results) -> Table:
 
 
 def _invariance(results: Results) -> Table:
-    rows: dict[str, list[str]] = defaultdict(list)
+    ratios: dict[str, dict[int, str]] = defaultdict(dict)
     cells = [cell for cell in results.cells if INVARIANT in cell.outcomes]
     for cell in cells:
-        rows[cell.case].append(_over_ours(cell, cell.us(INVARIANT)))
-    header = ["T", *dict.fromkeys(f"{cell.tokens:,}" for cell in cells)]
+        ratios[cell.case][cell.tokens] = _over_ours(cell, cell.us(INVARIANT))
+    counts = sorted({cell.tokens for cell in cells})
+    rows = [[case, *(row.get(count, _NONE) for count in counts)] for case, row in ratios.items()]
     title = "Time in the batch-invariant mode / in the default one"
-    return Table(title, header, [[case, *ratios] for case, ratios in rows.items()])
+    return Table(title, ["T", *(f"{count:,}" for count in counts)], rows)
 
 
 def _means(results: Results) -> Table:
@@ -136,7 +153,7 @@ def _meta_figures(results: Results) -> Table:
 
 
 def _meta_shuffling(results: Results) -> Table:
-    others = ("pytorch", "fbgemm")
+    others = SHUFFLERS
     header = ["case", "T", OURS, *others, *(f"{name} / ours" for name in others), "Meta's H100"]
     rows = [
         _where(cell)
@@ -157,15 +174,17 @@ def _notes(results: Results) -> list[str]:
             if outcome.status != "ok":
                 places[f"{name} {verbs[outcome.status]}: {outcome.reason}"].append(cell)
 
+    sizes = Counter(cell.case for cell in results.cells)
+
     def listed(cells: list[Cell]) -> str:
-        whole = {c.case for c in cells} - {c.case for c in results.cells if c not in cells}
+        whole = {case for case, n in Counter(c.case for c in cells).items() if n == sizes[case]}
         names = (c.case if c.case in whole else f"{c.case} at T={c.tokens}" for c in cells)
         return "; ".join(dict.fromkeys(names))
 
     cut = (
         [] if results.finished else ["This run was cut off; these are the cells that it finished."]
     )
-    providers = sorted({case["provider"] for case in results.cases if "provider" in case})
+    providers = sorted({case.provider for case in results.cases if case.provider})
     served = [f"Our provider: {', '.join(providers)}."] if providers else []
     return (
         cut

@@ -2,42 +2,68 @@
 
 import json
 import statistics
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
 
 from metashuffle_plugin.input_error import InputError
+from metashuffle_plugin.json_file import read_json
 
 OURS = "metashuffle"
 # Our layer in its batch-invariant mode.
 INVARIANT = "batch-invariant"
 # The layers that MetaShuffling replaces. They are shown, but are not candidates for the best peer.
 BASELINES = ("padding", "slicing")
+# The other ways to shuffle indices, in Meta's suite.
+SHUFFLERS = ("pytorch", "fbgemm")
+
+# The bounds are far from any measurement, and keep every ratio of two numbers finite.
+_Count = Annotated[int, Meta(ge=0, le=2**62)]
+_Amount = Annotated[float, Meta(ge=0, le=1e40)]
+_Time = Annotated[float, Meta(ge=1e-6, le=1e40)]
+Rate = Literal["read_tbps", "bf16_tflops", "fp8_tflops"]
 
 
-@dataclass
-class Outcome:
+class _Record(Struct, forbid_unknown_fields=True):
+    """A part of the file. `Results.load` holds each field to its annotation."""
+
+
+class Layer(_Record, omit_defaults=True):
+    """A case that ran, and the provider that served it."""
+
+    name: str
+    precision: str
+    experts: _Count
+    top_k: _Count
+    hidden: _Count
+    width: _Count
+    activation: str
+    provider: str | None = None
+
+
+class Outcome(_Record):
     """One layer in one cell. Only an "ok" outcome has a time."""
 
     status: Literal["ok", "wrong", "failed", "skipped"]
     reason: str = ""
-    us: float | None = None
-    error: float | None = None
-    peak_bytes: int | None = None
+    us: _Time | None = None
+    error: _Amount | None = None
+    peak_bytes: _Count | None = None
 
 
-@dataclass
-class Cell:
+class Cell(_Record):
     """One problem at one size. `target_us` is the `published` figure, scaled to this card."""
 
     case: str
-    tokens: int
+    tokens: _Count
     outcomes: dict[str, Outcome]
-    flops: int = 0
-    bytes: int = 0
-    floor_us: float | None = None
+    flops: _Count = 0
+    bytes: _Count = 0
+    floor_us: _Amount | None = None
     published: str = ""
-    target_us: float | None = None
+    target_us: _Time | None = None
 
     def us(self, name: str) -> float | None:
         return self.outcomes[name].us if name in self.outcomes else None
@@ -50,16 +76,15 @@ class Cell:
         return min(peers) / ours if peers and ours else None
 
 
-@dataclass
-class Results:
-    suite: str
+class Results(_Record):
+    suite: Literal["layer", "meta"]
     command: str
     card: str
     versions: dict[str, str]
-    rates: dict[str, float]
+    rates: dict[Rate, _Amount]
     method: str
     notes: list[str] = field(default_factory=list)
-    cases: list[dict[str, Any]] = field(default_factory=list)
+    cases: list[Layer] = field(default_factory=list)
     cells: list[Cell] = field(default_factory=list)
     finished: bool = False
 
@@ -87,20 +112,33 @@ class Results:
             if not all(cell.us(name) for name in cell.outcomes.keys() & {OURS, INVARIANT})
         ]
 
-    def save(self, path: Path) -> None:
-        """Replace the file in one step, so that a run that is killed leaves valid JSON."""
-        draft = path.with_name(f"{path.name}.part")
-        draft.write_text(json.dumps(asdict(self), indent=1, allow_nan=False) + "\n")
-        draft.replace(path)
+    def to_json(self) -> bytes:
+        return (json.dumps(msgspec.to_builtins(self), indent=1, allow_nan=False) + "\n").encode()
 
     @classmethod
     def load(cls, path: Path) -> "Results":
+        saved = read_json(path)
         try:
-            saved = json.loads(path.read_bytes())
-            for cell in saved["cells"]:
-                cell["outcomes"] = {name: Outcome(**o) for name, o in cell["outcomes"].items()}
-            return cls(**saved | {"cells": [Cell(**cell) for cell in saved["cells"]]})
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise InputError(f"{path} holds no results; pass a file that bench wrote") from None
+            results = msgspec.convert(saved, cls)
+            results._check_cells()
+        except (msgspec.ValidationError, ValueError) as error:
+            fix = "pass a file as bench wrote it"
+            raise InputError(f"{path} holds no valid results ({error}); {fix}") from None
+        return results
+
+    def _check_cells(self) -> None:
+        """What the annotations cannot say: how the cells and outcomes agree with each other."""
+        if not self.cells:
+            raise ValueError("it has no cells")
+        layers = {name for cell in self.cells for name in cell.outcomes}
+        seen = set()
+        for cell in self.cells:
+            place = f"{cell.case} at T={cell.tokens}"
+            expected = layers if self.suite == "layer" else () if cell.target_us else SHUFFLERS
+            if missing := {OURS, *expected} - cell.outcomes.keys():
+                raise ValueError(f"{place} lacks {', '.join(sorted(missing))}")
+            if any((o.status == "ok") == (o.us is None) for o in cell.outcomes.values()):
+                raise ValueError(f"in {place}, a time and its status disagree")
+            if place in seen:
+                raise ValueError(f"{place} is there twice")
+            seen.add(place)

@@ -3,27 +3,51 @@
 import shlex
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
+from typing import Literal
 
 import torch
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from metashuffle_kernels import support
 from metashuffle_kernels.limits import FP8, MAX_TOKENS
 from metashuffle_plugin.bench import layer_suite, machine, meta_suite, peers, timing, trials
 from metashuffle_plugin.bench.cases import Case
-from metashuffle_plugin.bench.results import INVARIANT, OURS, Cell, Results
+from metashuffle_plugin.bench.output import Output
+from metashuffle_plugin.bench.results import INVARIANT, OURS, Cell, Layer, Results
 from metashuffle_plugin.input_error import InputError
+from metashuffle_plugin.plain_text import printable
+
+
+@contextmanager
+def _within_memory() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # The CPU's allocator has no error class of its own.
+        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            raise InputError(
+                "the benchmark ran out of memory; free some, or use a smaller shape or fewer tokens"
+            ) from None
+        raise
 
 
 class Runner:
-    def __init__(self, cpu: bool, path: Path | None) -> None:
-        self._device, self._path = machine.pick_device(cpu), path
-        columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-        self._progress = Progress(*columns, console=Console(stderr=True), transient=True)
+    def __init__(self, cpu: bool, output: Output | None) -> None:
+        self._device, self._output = machine.pick_device(cpu), output
+        console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        self._progress = Progress(
+            TextColumn("{task.description}", markup=False),
+            *(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()),
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+        )
 
+    @_within_memory()
     def layers(
         self,
         cases: list[Case],
@@ -41,23 +65,26 @@ class Runner:
             raise InputError(f"--tokens has {max(tokens)}; use at most {MAX_TOKENS}")
         for case in cases:
             self._check(case)
+            layer_suite.check_memory(case, max(tokens), self._device)
         with self._progress as progress:
             tried = [name for name in names if not warm or name in (OURS, INVARIANT)]
             faults = self._faults(tried, cases, tokens, any("vllm" in name for name in names))
             results = self._start("layer", f"{layer_suite.METHOD} The routing's skew is {skew:g}.")
-            results.notes, results.cases = notes + absences, [asdict(case) for case in cases]
+            results.notes = notes + absences
+            results.cases = [Layer(**asdict(case)) for case in cases]
             task = progress.add_task("", total=len(cases) * len(tokens))
             for case, saved in zip(cases, results.cases, strict=True):
                 bench = layer_suite.LayerBench(case, names, faults[case], self._device)
                 for count in tokens:
-                    progress.update(task, description=f"{case.label}, T={count}")
+                    progress.update(task, description=printable(f"{case.label}, T={count}"))
                     cell = bench.measure(count, skew, results.rates)
                     if cell.us(OURS):
-                        saved["provider"] = bench.provider()
+                        saved.provider = bench.provider()
                     self._record(results, cell)
                     progress.advance(task)
         return self._finish(results)
 
+    @_within_memory()
     def meta(self) -> Results:
         results = self._start("meta", meta_suite.METHOD)
         steps = meta_suite.MetaBench(self._device, results.rates).steps()
@@ -82,13 +109,6 @@ class Runner:
         )
         if refusal:
             raise InputError(f"cannot run {case.label}: {refusal}")
-        if self._device.type == "cuda":
-            needed, free = case.experts * case.expert_bytes, torch.cuda.mem_get_info()[0]
-            if needed > free / 2:
-                raise InputError(
-                    f"the weights of {case.label} take {needed / 2**30:.0f} GiB, over half of the "
-                    f"{free / 2**30:.0f} GiB that are free; raise --tp or pick a smaller shape"
-                )
 
     def _faults(
         self, names: list[str], cases: list[Case], tokens: list[int], with_vllm: bool
@@ -105,7 +125,7 @@ class Runner:
                         faults[trial.case][trial.peer] = fault
         return faults
 
-    def _start(self, suite: str, method: str) -> Results:
+    def _start(self, suite: Literal["layer", "meta"], method: str) -> Results:
         clock = timing.GPU_METHOD if self._device.type == "cuda" else timing.CPU_METHOD
         card, rates = machine.card(self._device), machine.measure_rates(self._device)
         command = shlex.join(["metashuffle", *sys.argv[1:]])
@@ -127,8 +147,8 @@ class Runner:
         return results
 
     def _save(self, results: Results) -> None:
-        if self._path is not None:
-            results.save(self._path)
+        if self._output is not None:
+            self._output.write(results.to_json())
 
     def _say(self, line: str) -> None:
-        self._progress.console.print(line, markup=False, highlight=False, soft_wrap=True)
+        self._progress.console.print(printable(line), soft_wrap=True)

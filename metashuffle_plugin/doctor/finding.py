@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from metashuffle_plugin.plain_text import printable
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -14,5 +16,5 @@ class Finding:
     fix: str | None = None
 
     def __str__(self) -> str:
-        line = f"{self.status:<8} {self.name:<25} {self.detail}"
-        return line if self.fix is None else f"{line}\n{'':<34} fix: {self.fix}"
+        line = f"{self.status:<8} {self.name:<25} {printable(self.detail)}"
+        return line if self.fix is None else f"{line}\n{'':<34} fix: {printable(self.fix)}"
