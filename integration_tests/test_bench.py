@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from metashuffle_plugin.bench import machine, meta_suite, output, plot, report, timing, trials
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.operands import Source
+from metashuffle_plugin.bench.peers import Peer
 from metashuffle_plugin.bench.results import INVARIANT, OURS, Cell, Outcome, Results
 from metashuffle_plugin.cli import app
 
@@ -70,6 +71,20 @@ def test_a_trial_runs_in_another_process_and_its_crash_is_reported(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     trial = trials.Trial(OURS, Case("small", "bf16", 4, 1, 128, 64), [1])
     assert trials.fault_of(trial, "cpu") == "a trial run died of SIGABRT"
+
+
+def test_a_trial_reaches_its_process_whole(monkeypatch):
+    def in_this_process(command, **_):
+        return subprocess.CompletedProcess(command, trials._main(*command[3:]))
+
+    seen = []
+    monkeypatch.setattr(subprocess, "run", in_this_process)
+    monkeypatch.setitem(
+        trials.PEERS, "spy", Peer(lambda case, _: lambda x, _: seen.append((case, len(x))))
+    )
+    case = Case("small", "fp8-row", 4, 1, 128, 64, "relu2")
+    assert trials.fault_of(trials.Trial("spy", case, [1, 3]), "cpu") is None
+    assert seen == [(case, 1), (case, 3)]
 
 
 def test_saved_results_give_the_means_and_the_exit_status(tmp_path):

@@ -21,8 +21,9 @@ from cli_configs import (
 )
 from transformers import AutoConfig
 
-from metashuffle_plugin.bench import model_config, selection
+from metashuffle_plugin.bench.cases import stand_in
 from metashuffle_plugin.input_error import InputError
+from metashuffle_plugin.models.config import read
 
 MIXED = compressed(group(4, "int", targets=["re:.*attn.*"]), group(targets=["re:.*experts.*"]))
 
@@ -44,7 +45,7 @@ MIXED = compressed(group(4, "int", targets=["re:.*attn.*"]), group(targets=["re:
     ],
 )
 def test_one_ranks_share_of_real_models(config, tp, ep, expected, tmp_path):
-    case, _ = selection.stand_in(model_config.read(write(tmp_path, config), tp, ep))
+    case, _ = stand_in(read(write(tmp_path, config), tp, ep))
     assert (case.experts, case.top_k, case.hidden, case.width, case.precision) == expected
 
 
@@ -63,19 +64,19 @@ def test_one_ranks_share_of_real_models(config, tp, ep, expected, tmp_path):
 )
 def test_configs_as_transformers_saves_them(kind, fields, expected, tmp_path):
     AutoConfig.for_model(kind, **fields).save_pretrained(tmp_path)
-    model = model_config.read(tmp_path)
+    model = read(tmp_path)
     assert (model.experts, model.top_k, model.width, model.activation) == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_byte_order_mark_and_crlf(encoding, tmp_path):
     text = json.dumps(QWEN3, indent=2).replace("\n", "\r\n")
-    assert model_config.read(write(tmp_path, text.encode(encoding))).width == 768
+    assert read(write(tmp_path, text.encode(encoding))).width == 768
 
 
 def test_modelopts_own_file_is_read(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    assert model_config.read(write(tmp_path, QWEN3)).quantization.description == "4-bit (nvfp4)"
+    assert read(write(tmp_path, QWEN3)).quantization.description == "4-bit (nvfp4)"
 
 
 @pytest.mark.parametrize(
@@ -100,12 +101,12 @@ def test_modelopts_own_file_is_read(tmp_path):
 )
 def test_bad_input_is_one_line_with_the_cause(config, tp, ep, cause, tmp_path):
     with pytest.raises(InputError, match=cause) as refusal:
-        model_config.read(write(tmp_path, config), tp, ep)
+        read(write(tmp_path, config), tp, ep)
     assert "\n" not in str(refusal.value)
 
 
 def test_the_benchmark_says_what_it_leaves_out(tmp_path):
-    (case,), notes = selection.select(None, write(tmp_path, KIMI | BLOCKS), 32, None, None)
+    case, notes = stand_in(read(write(tmp_path, KIMI | BLOCKS), tp=32))
     assert (case.label, case.block) == ("kimi_k2 fp8-block", 64)
     assert any("shared expert" in note for note in notes)
     assert any("router" in note for note in notes)

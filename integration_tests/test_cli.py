@@ -22,10 +22,10 @@ from cli_configs import (
 )
 from typer.testing import CliRunner
 
-from metashuffle_plugin import check
-from metashuffle_plugin.bench import model_config, report
+from metashuffle_plugin.bench import check, report
 from metashuffle_plugin.cli import app
 from metashuffle_plugin.doctor import engines
+from metashuffle_plugin.models.config import read
 
 GPU = torch.cuda.is_available()
 VLLM, SGLANG, _ = engines.ENGINES
@@ -109,7 +109,7 @@ def test_a_hub_name_downloads_the_config_alone(tmp_path, monkeypatch):
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_pytorch_tanh", "relu2"])
 def test_the_measurement_runs_the_models_activation(activation, tmp_path, capsys):
     config = GRANITE | {"hidden_size": 128, "num_local_experts": 8, "hidden_act": activation}
-    verdict = check.measure(model_config.read(write(tmp_path, config), tp=8), [3], cpu=True)
+    verdict = check.measure(read(write(tmp_path, config), tp=8), [3], cpu=True)
     assert (verdict.served, verdict.provider) == (True, "torch")
     assert verdict.results.cases[0].activation == activation.replace("_pytorch", "")
     report.show_errors_and_times(verdict.results)

@@ -1,10 +1,11 @@
-"""The layers that the benchmark runs: presets, or a shape that the user gives."""
+"""The layers that the benchmark runs: presets, a shape that the user gives, or a model's."""
 
 import math
 import re
 from dataclasses import dataclass
 
 from metashuffle_plugin.input_error import InputError
+from metashuffle_plugin.models.config import ModelExperts
 
 PRECISIONS = ("bf16", "fp8-tensor", "fp8-row", "fp8-block")
 
@@ -94,6 +95,38 @@ def from_shape(shape: str, precision: str) -> Case:
         raise InputError(f"--shape takes E,K,D,F, such as 128,8,2048,768; got {shape!r}")
     experts, top_k, hidden, width = sizes
     return Case("E{}-K{}-D{}-F{}".format(*sizes), precision, experts, top_k, hidden, width)
+
+
+def stand_in(model: ModelExperts, precision: str | None = None) -> tuple[Case, list[str]]:
+    """The case nearest to one rank's share of the model, and notes on how it differs."""
+    top_k = -(-model.top_k * model.local_experts // model.experts)
+    shape = (model.local_experts, top_k, model.hidden, model.local_width)
+    case = Case(model.model_type, precision or _precision(model), *shape, model.activation)
+    scheme, router = model.quantization, "A top-1 sigmoid" if case.llama4 else "A softmax"
+    differences = {
+        "The model's shared expert is left out.": model.shared_expert,
+        f"{router} stands in for the model's router.": model.custom_router,
+        f"Each token has {top_k} of its {model.top_k} routes on this rank.": (
+            model.local_experts < model.experts
+        ),
+        "Dynamic activation scales stand in for the model's static ones.": (
+            scheme and scheme.static_activations
+        ),
+        f"Scale blocks of {case.block} stand in for the model's.": (
+            case.precision == "fp8-block" and scheme and scheme.block != (case.block, case.block)
+        ),
+        f"bfloat16 stands in for the model's {model.dtype}.": model.dtype != "bfloat16",
+    }
+    notes = ["{}: E={}, K={}, D={}, F={}.".format(case.label, *shape)]
+    return case, notes + [note for note, applies in differences.items() if applies]
+
+
+def _precision(model: ModelExperts) -> str:
+    if (scheme := model.quantization) is None:
+        return "bf16"
+    if not scheme.dtype.startswith("float8"):
+        raise InputError(f"its weights are {scheme.description}; pass --precision to time others")
+    return "fp8-block" if scheme.block else "fp8-row" if scheme.per_channel else "fp8-tensor"
 
 
 def token_counts(text: str) -> tuple[list[int], list[str]]:

@@ -6,7 +6,7 @@ from functools import partial
 import psutil
 import torch
 
-import metashuffle_kernels as ms
+from metashuffle_kernels import support
 from metashuffle_plugin.bench import machine, operands, reference, timing
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.peers import PEERS, ours
@@ -31,8 +31,19 @@ METHOD = (
 )
 
 
-def check_memory(case: Case, tokens: int, device: torch.device) -> None:
-    """Refuse a case that would take over half of the free memory."""
+def check(case: Case, tokens: int, device: torch.device) -> None:
+    """Refuse a case that no provider serves, or that would take over half of the free memory."""
+    if refusal := support.refusal(
+        experts=case.experts,
+        top_k=case.top_k,
+        hidden=case.hidden,
+        width=case.width,
+        dtype=torch.bfloat16,
+        weight_dtype=torch.bfloat16 if case.precision == "bf16" else torch.float8_e4m3fn,
+        device=device,
+        activation=case.activation,
+    ):
+        raise InputError(f"cannot run {case.label}: {refusal}")
     needed = case.experts * case.expert_bytes
     if device.type == "cuda":
         free = torch.cuda.mem_get_info()[0]
@@ -57,7 +68,7 @@ class LayerBench:
     ) -> None:
         self._case, self._peers, self._faults = case, peers, faults
         self._source = operands.Source(device)
-        self._weights: ms.ExpertWeights = self._source.weights(case)
+        self._weights = self._source.weights(case)
 
     def provider(self) -> str:
         """The provider that serves our layer, once that has been measured."""

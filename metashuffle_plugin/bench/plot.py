@@ -26,7 +26,7 @@ _PEERS = {
     "padding": ("padding", "#555555"),
     "slicing": ("slicing", "#aaaaaa"),
 }
-_COLUMNS = 4
+_PANELS_ACROSS = 4
 _MAX_CASES = 32
 
 
@@ -46,22 +46,21 @@ def _layers(results: Results) -> Figure:
     cases = list(dict.fromkeys(cell.case for cell in results.cells))
     means = results.mean_speedups()
     panels = len(cases) + bool(means)
-    columns, rows = min(panels, _COLUMNS), math.ceil(panels / _COLUMNS)
-    figure = Figure(figsize=(max(3.1 * columns, 8), 2.8 * rows + 1), layout="constrained")
+    across, rows = min(panels, _PANELS_ACROSS), math.ceil(panels / _PANELS_ACROSS)
+    figure = Figure(figsize=(max(3.1 * across, 8), 2.8 * rows + 1), layout="constrained")
     card = printable(results.card)
     figure.suptitle(f"Speed of the MoE layer as a share of the hardware's limit: {card}")
     lines: dict[object, Line2D] = {}
     for index, case in enumerate(cases):
-        axes = figure.add_subplot(rows, columns, index + 1)
+        axes = figure.add_subplot(rows, across, index + 1)
         _case(axes, [cell for cell in results.cells if cell.case == case])
-        axes.set_ylabel("" if index % columns else "floor / time (higher is faster)")
+        axes.set_ylabel("" if index % across else "floor / time (higher is faster)")
         lines |= {line.get_label(): line for line in axes.get_lines()}
     if means:
-        _means(figure.add_subplot(rows, columns, panels), means)
-    handles = [lines[label] for label, _ in _PEERS.values() if label in lines]
-    if handles:
-        across = 5 if columns == _COLUMNS else 4
-        figure.legend(handles=handles, loc="outside lower center", ncols=across, frameon=False)
+        _means(figure.add_subplot(rows, across, panels), means)
+    if handles := [lines[label] for label, _ in _PEERS.values() if label in lines]:
+        labels = 5 if across == _PANELS_ACROSS else 4
+        figure.legend(handles=handles, loc="outside lower center", ncols=labels, frameon=False)
     return figure
 
 

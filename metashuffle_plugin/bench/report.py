@@ -153,12 +153,12 @@ def _meta_figures(results: Results) -> Table:
 
 
 def _meta_shuffling(results: Results) -> Table:
-    others = SHUFFLERS
-    header = ["case", "T", OURS, *others, *(f"{name} / ours" for name in others), "Meta's H100"]
+    ratios = [f"{name} / ours" for name in SHUFFLERS]
+    header = ["case", "T", OURS, *SHUFFLERS, *ratios, "Meta's H100"]
     rows = [
         _where(cell)
-        + [_time(cell, name) for name in (OURS, *others)]
-        + [*(_over_ours(cell, cell.us(name)) for name in others), cell.published]
+        + [_time(cell, name) for name in (OURS, *SHUFFLERS)]
+        + [*(_over_ours(cell, cell.us(name)) for name in SHUFFLERS), cell.published]
         for cell in results.cells
         if not cell.target_us
     ]
@@ -181,17 +181,11 @@ def _notes(results: Results) -> list[str]:
         names = (c.case if c.case in whole else f"{c.case} at T={c.tokens}" for c in cells)
         return "; ".join(dict.fromkeys(names))
 
-    cut = (
-        [] if results.finished else ["This run was cut off; these are the cells that it finished."]
-    )
-    providers = sorted({case.provider for case in results.cases if case.provider})
-    served = [f"Our provider: {', '.join(providers)}."] if providers else []
-    return (
-        cut
-        + served
-        + results.notes
-        + [f"{why} ({listed(cells)})." for why, cells in places.items()]
-    )
+    cut = "This run was cut off; these are the cells that it finished."
+    notes = [] if results.finished else [cut]
+    if providers := sorted({case.provider for case in results.cases if case.provider}):
+        notes.append(f"Our provider: {', '.join(providers)}.")
+    return notes + results.notes + [f"{why} ({listed(cells)})." for why, cells in places.items()]
 
 
 def _where(cell: Cell) -> list[str]:

@@ -30,7 +30,7 @@ class _Record(Struct, forbid_unknown_fields=True):
     """A part of the file. `Results.load` holds each field to its annotation."""
 
 
-class Layer(_Record, omit_defaults=True):
+class SavedCase(_Record, omit_defaults=True):
     """A case that ran, and the provider that served it."""
 
     name: str
@@ -84,7 +84,7 @@ class Results(_Record):
     rates: dict[Rate, _Amount]
     method: str
     notes: list[str] = field(default_factory=list)
-    cases: list[Layer] = field(default_factory=list)
+    cases: list[SavedCase] = field(default_factory=list)
     cells: list[Cell] = field(default_factory=list)
     finished: bool = False
 

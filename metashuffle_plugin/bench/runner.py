@@ -5,19 +5,18 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Literal
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from metashuffle_kernels import support
-from metashuffle_kernels.limits import FP8, MAX_TOKENS
+from metashuffle_kernels.limits import MAX_TOKENS
 from metashuffle_plugin.bench import layer_suite, machine, meta_suite, peers, timing, trials
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.output import Output
-from metashuffle_plugin.bench.results import INVARIANT, OURS, Cell, Layer, Results
+from metashuffle_plugin.bench.results import INVARIANT, OURS, Cell, Results, SavedCase
 from metashuffle_plugin.input_error import InputError
 from metashuffle_plugin.plain_text import printable
 
@@ -35,9 +34,18 @@ def _within_memory() -> Iterator[None]:
         raise
 
 
+@dataclass
 class Runner:
-    def __init__(self, cpu: bool, output: Output | None) -> None:
-        self._device, self._output = machine.pick_device(cpu), output
+    """If the peers are `warm`, only our layers get trial runs."""
+
+    cpu: bool
+    output: Output | None = None
+    skew: float = 0.0
+    invariant: bool = False
+    warm: bool = False
+
+    def __post_init__(self) -> None:
+        self._device = machine.pick_device(self.cpu)
         console = Console(stderr=True, markup=False, emoji=False, highlight=False)
         self._progress = Progress(
             TextColumn("{task.description}", markup=False),
@@ -49,40 +57,31 @@ class Runner:
 
     @_within_memory()
     def layers(
-        self,
-        cases: list[Case],
-        tokens: list[int],
-        notes: list[str],
-        requested: list[str] | None,
-        *,
-        skew: float = 0.0,
-        invariant: bool = False,
-        warm: bool = False,
+        self, cases: list[Case], tokens: list[int], notes: list[str], requested: list[str] | None
     ) -> Results:
-        """`requested` names the peers. If they are `warm`, only our layers get trial runs."""
-        names, absences = peers.choose(requested, invariant, self._device)
+        """`requested` names the peers."""
+        names, absences = peers.choose(requested, self.invariant, self._device)
         if max(tokens) > MAX_TOKENS:
             raise InputError(f"--tokens has {max(tokens)}; use at most {MAX_TOKENS}")
         for case in cases:
-            self._check(case)
-            layer_suite.check_memory(case, max(tokens), self._device)
+            layer_suite.check(case, max(tokens), self._device)
         with self._progress as progress:
-            tried = [name for name in names if not warm or name in (OURS, INVARIANT)]
-            faults = self._faults(tried, cases, tokens, any("vllm" in name for name in names))
-            results = self._start("layer", f"{layer_suite.METHOD} The routing's skew is {skew:g}.")
+            faults = self._faults(names, cases, tokens)
+            method = f"{layer_suite.METHOD} The routing's skew is {self.skew:g}."
+            results = self._start("layer", method)
             results.notes = notes + absences
-            results.cases = [Layer(**asdict(case)) for case in cases]
+            results.cases = [SavedCase(**asdict(case)) for case in cases]
             task = progress.add_task("", total=len(cases) * len(tokens))
             for case, saved in zip(cases, results.cases, strict=True):
                 bench = layer_suite.LayerBench(case, names, faults[case], self._device)
                 for count in tokens:
                     progress.update(task, description=printable(f"{case.label}, T={count}"))
-                    cell = bench.measure(count, skew, results.rates)
+                    cell = bench.measure(count, self.skew, results.rates)
                     if cell.us(OURS):
                         saved.provider = bench.provider()
                     self._record(results, cell)
                     progress.advance(task)
-        return self._finish(results)
+        return self._save(results, finished=True)
 
     @_within_memory()
     def meta(self) -> Results:
@@ -94,31 +93,18 @@ class Runner:
                 progress.update(task, description=name)
                 self._record(results, step())
                 progress.advance(task)
-        return self._finish(results)
-
-    def _check(self, case: Case) -> None:
-        refusal = support.refusal(
-            experts=case.experts,
-            top_k=case.top_k,
-            hidden=case.hidden,
-            width=case.width,
-            dtype=torch.bfloat16,
-            weight_dtype=torch.bfloat16 if case.precision == "bf16" else FP8,
-            device=self._device,
-            activation=case.activation,
-        )
-        if refusal:
-            raise InputError(f"cannot run {case.label}: {refusal}")
+        return self._save(results, finished=True)
 
     def _faults(
-        self, names: list[str], cases: list[Case], tokens: list[int], with_vllm: bool
+        self, names: list[str], cases: list[Case], tokens: list[int]
     ) -> dict[Case, dict[str, str]]:
         faults: dict[Case, dict[str, str]] = defaultdict(dict)
         if self._device.type == "cuda":
-            planned = trials.plan(names, cases, tokens)
+            tried = [name for name in names if not self.warm or name in (OURS, INVARIANT)]
+            planned = trials.plan(tried, cases, tokens)
             self._say(f"Compiling kernels in {len(planned)} trial runs.")
             with trials.running(planned) as ended:
-                if with_vllm:
+                if any("vllm" in name for name in names):
                     peers.vllm.load()
                 for trial, fault in self._progress.track(ended, len(planned), description="trials"):
                     if fault:
@@ -141,14 +127,11 @@ class Runner:
         )
         self._say(f"{cell.case}, T={cell.tokens}: {times}")
 
-    def _finish(self, results: Results) -> Results:
-        results.finished = True
-        self._save(results)
+    def _save(self, results: Results, finished: bool = False) -> Results:
+        results.finished = finished
+        if self.output is not None:
+            self.output.write(results.to_json())
         return results
-
-    def _save(self, results: Results) -> None:
-        if self._output is not None:
-            self._output.write(results.to_json())
 
     def _say(self, line: str) -> None:
         self._progress.console.print(printable(line), soft_wrap=True)

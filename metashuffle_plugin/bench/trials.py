@@ -5,16 +5,14 @@ process would ruin the CUDA context for all the others.
 """
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import astuple
-from typing import NamedTuple
 
+import msgspec
 import torch
 
 from metashuffle_plugin.bench.cases import Case
@@ -27,7 +25,7 @@ _TIMEOUT_SECONDS = 600
 _FAULT_STATUS = 86
 
 
-class Trial(NamedTuple):
+class Trial(msgspec.Struct):
     peer: str
     case: Case
     tokens: list[int]
@@ -61,8 +59,8 @@ def running(trials: list[Trial]) -> Iterator[Iterator[tuple[Trial, str | None]]]
 
 def fault_of(trial: Trial, device: str) -> str | None:
     """How the trial ruined its process. An ordinary error is left for the timing to report."""
-    job = json.dumps([trial.peer, astuple(trial.case), trial.tokens, device])
-    command = [sys.executable, "-m", __name__, job]
+    job = msgspec.json.encode(trial).decode()
+    command = [sys.executable, "-m", __name__, job, device]
     # Tunings that were timed on a crowded GPU must not reach the disk. vLLM switches that on.
     variables = os.environ | {"TRITON_CACHE_AUTOTUNING": "0"}
     try:
@@ -78,14 +76,15 @@ def fault_of(trial: Trial, device: str) -> str | None:
     return None
 
 
-def _main(job: str) -> int:
-    name, fields, token_counts, device = json.loads(job)
-    case, source = Case(*fields), Source(torch.device(device))
+def _main(job: str, device: str) -> int:
+    trial = msgspec.json.decode(job, type=Trial)
+    case, source = trial.case, Source(torch.device(device))
     weights = source.weights(case)
-    for tokens in token_counts:
+    for tokens in trial.tokens:
         with contextlib.suppress(Exception):
             logits = source.logits(1, tokens, case.experts, case.top_k, 0.0)[0]
-            PEERS[name].build(case, weights)(source.normal(tokens, case.hidden).bfloat16(), logits)
+            x = source.normal(tokens, case.hidden).bfloat16()
+            PEERS[trial.peer].build(case, weights)(x, logits)
     try:
         torch.get_device_module(device).synchronize()
     except RuntimeError as fault:
@@ -95,4 +94,4 @@ def _main(job: str) -> int:
 
 
 if __name__ == "__main__":
-    os._exit(_main(sys.argv[1]))  # A library that crashes while it unloads has not faulted.
+    os._exit(_main(*sys.argv[1:]))  # A library that crashes while it unloads has not faulted.

@@ -5,8 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from metashuffle_plugin.doctor import engines, system
 from metashuffle_plugin.doctor.finding import Finding
 
-__all__ = ["examine"]
-
 
 def examine() -> list[Finding]:
     """Each engine is imported in a process of its own, while the rest is examined here."""

@@ -19,7 +19,7 @@ class Engine(NamedTuple):
     """A host.
 
     Attributes:
-        distribution: its name on PyPI, which is also that of our extra.
+        name: in lower case, also its name on PyPI and that of our extra.
         supported: the first series that we support, and the first after it that we do not.
         usage: how a user selects us.
         probe: a program that fails unless the host takes our name.
@@ -28,7 +28,6 @@ class Engine(NamedTuple):
     """
 
     name: str
-    distribution: str
     supported: tuple[tuple[int, ...], tuple[int, ...]]
     usage: str
     probe: str
@@ -55,27 +54,36 @@ load_plugins()
 from sglang.srt.arg_groups.choices import MOE_RUNNER_BACKEND_CHOICES as names
 raise SystemExit(None if {NAME!r} in names else "its MoE runners do not include ours")
 """
-_TRANSFORMERS_PROBE = "from metashuffle_plugin.transformers import register; register()"
 
 ENGINES = (
     Engine(
-        *("vLLM", "vllm", _only(vllm_hooks.SUPPORTED_SERIES), f"--moe-backend {NAME}"),
-        *(_VLLM_PROBE, "vllm.general_plugins", "VLLM_PLUGINS"),
+        name="vLLM",
+        supported=_only(vllm_hooks.SUPPORTED_SERIES),
+        usage=f"--moe-backend {NAME}",
+        probe=_VLLM_PROBE,
+        group="vllm.general_plugins",
+        allow_list="VLLM_PLUGINS",
     ),
     Engine(
-        *("SGLang", "sglang", _only(sglang_hooks.SUPPORTED_SERIES), f"--moe-runner-backend {NAME}"),
-        *(_SGLANG_PROBE, "sglang.srt.plugins", "SGLANG_PLUGINS"),
+        name="SGLang",
+        supported=_only(sglang_hooks.SUPPORTED_SERIES),
+        usage=f"--moe-runner-backend {NAME}",
+        probe=_SGLANG_PROBE,
+        group="sglang.srt.plugins",
+        allow_list="SGLANG_PLUGINS",
     ),
     Engine(
-        *("Transformers", "transformers", ((5, 19), (6, 0))),
-        *(f'register(), then experts_implementation="{NAME}"', _TRANSFORMERS_PROBE),
+        name="Transformers",
+        supported=((5, 19), (6, 0)),
+        usage=f'register(), then experts_implementation="{NAME}"',
+        probe="from metashuffle_plugin.transformers import register; register()",
     ),
 )
 
 
 def examine(engine: Engine) -> Finding:
-    install = f"pip install 'metashuffle[{engine.distribution}]'"
-    if (version := installed(engine.distribution)) is None:
+    install = f"pip install 'metashuffle[{engine.name.lower()}]'"
+    if (version := installed(engine.name.lower())) is None:
         return Finding(engine.name, "absent", "not installed", install)
     first, beyond = engine.supported
     if not first <= series(version) < beyond:
@@ -97,7 +105,7 @@ def examine(engine: Engine) -> Finding:
 def _allowed(engine: Engine) -> bool:
     """vLLM takes its list to the letter. SGLang strips the names, and ignores an empty list."""
     value = os.environ.get(str(engine.allow_list))
-    if engine.distribution == "sglang":
+    if engine.name == "SGLang":
         return not value or NAME in map(str.strip, value.split(","))
     return value is None or NAME in value.split(",")
 

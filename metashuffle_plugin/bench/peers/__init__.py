@@ -11,7 +11,7 @@ import metashuffle_kernels as ms
 from metashuffle_kernels.providers import fbgemm_wheel
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.peers import fbgemm, pytorch, vllm
-from metashuffle_plugin.bench.peers.base import Builder
+from metashuffle_plugin.bench.peers.base import Layer
 from metashuffle_plugin.bench.results import INVARIANT, OURS
 from metashuffle_plugin.input_error import InputError
 
@@ -48,7 +48,7 @@ class Peer:
         eager: it waits for the GPU, and so cannot be captured in a graph.
     """
 
-    build: Builder
+    build: Callable[[Case, ms.ExpertWeights], Layer]
     refusal: Callable[[Case], str | None] = lambda _: None
     missing: Callable[[], str | None] | None = None
     compiles: bool = False

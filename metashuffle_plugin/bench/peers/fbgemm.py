@@ -27,8 +27,9 @@ def layer(case: Case, weights: ms.ExpertWeights) -> Layer:
     brief_benchmark = partial(testing.do_bench, warmup=1, rep=6)
     # It also asks the driver for the card's properties twice for each setting, which is slow.
     driver = runtime.driver.active.utils
-    properties = cache(driver.get_device_properties)
 
+    @patch.object(testing, "do_bench", brief_benchmark)
+    @patch.object(driver, "get_device_properties", cache(driver.get_device_properties))
     def forward(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         scores = logits.sigmoid()
         counts, experts, tokens = moe.index_shuffling(scores)
@@ -44,11 +45,4 @@ def layer(case: Case, weights: ms.ExpertWeights) -> Layer:
         inner, scale = moe.silu_mul_quant(*both.chunk(2, 1))
         return gemm(inner, w2, sizes, scale, weights.w2_scale.flatten(), **scatter)
 
-    def tuned_briefly(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        with (
-            patch.object(testing, "do_bench", brief_benchmark),
-            patch.object(driver, "get_device_properties", properties),
-        ):
-            return forward(x, logits)
-
-    return tuned_briefly
+    return forward

@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 
@@ -85,13 +85,8 @@ def triton_tma(case: Case, weights: ms.ExpertWeights) -> Layer:
     """`triton` as vLLM runs it beside DeepGEMM: with a TMA down GEMM where its tunings say so."""
     from vllm.model_executor.layers.fused_moe.experts import triton_moe
 
-    plain = triton(case, weights)
-
-    def layer(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        with patch.object(triton_moe, "is_deep_gemm_e8m0_used", return_value=True):
-            return plain(x, logits)
-
-    return layer
+    beside_deep_gemm = patch.object(triton_moe, "is_deep_gemm_e8m0_used", Mock(return_value=True))
+    return beside_deep_gemm(triton(case, weights))
 
 
 def cutlass_refusal(case: Case) -> str | None:

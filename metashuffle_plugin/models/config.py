@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from metashuffle_plugin.bench import quantization
-from metashuffle_plugin.bench.quantization import Quantization, as_object
 from metashuffle_plugin.input_error import InputError
 from metashuffle_plugin.json_file import read_json
+from metashuffle_plugin.models import quantization
+from metashuffle_plugin.models.quantization import Quantization, as_object
 
 # The names that models give each field, the more specific ones first.
 _EXPERTS = ("n_routed_experts", "moe_num_experts", "num_local_experts", "num_experts")

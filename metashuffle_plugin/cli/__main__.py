@@ -1,0 +1,3 @@
+from metashuffle_plugin.cli import app
+
+app(prog_name="metashuffle")
