@@ -17,7 +17,9 @@ weights = ms.ExpertWeights(
     w13=random(EXPERTS, 2 * WIDTH, HIDDEN) / HIDDEN**0.5,  # the gate's rows, then the up rows
     w2=random(EXPERTS, HIDDEN, WIDTH) / WIDTH**0.5,
 )
+routing = ms.Routing(top_k=2, renormalize=True)
 # The constructor compiles all that batches of up to `max_tokens` need.
-layer = ms.MoELayer(weights, ms.Routing(top_k=2, renormalize=True), max_tokens=TOKENS)
-y = layer(random(TOKENS, HIDDEN), router_logits=random(TOKENS, EXPERTS))
+layer = ms.MoELayer(weights, routing, max_tokens=TOKENS)
+x, logits = random(TOKENS, HIDDEN), random(TOKENS, EXPERTS)
+y = layer(x, logits)
 print(f"provider {layer.provider} gave {list(y.shape)} on {y.device}")

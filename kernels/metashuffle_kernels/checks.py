@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 
 def check_type(name: str, value: object, kind: type) -> None:
@@ -31,6 +32,8 @@ def check_tensor(
 ) -> None:
     """A letter in `shape` stands for any size, and None for any shape, dtype or device."""
     check_type(name, tensor, torch.Tensor)
+    if type(tensor) is not torch.Tensor and not torch.compiler.is_compiling():
+        _check_plain(name, tensor)
     if shape is not None and not _fits(tensor.shape, shape):
         wanted = ", ".join(map(str, shape))
         raise ValueError(f"{name} must have shape [{wanted}], got {list(tensor.shape)}")
@@ -46,6 +49,17 @@ def check_dense_rows(name: str, tensor: torch.Tensor) -> None:
         raise ValueError(
             f"{name} is used in place and needs stride 1 in its last dimension, got strides "
             f"{tensor.stride()}; pass {name}.contiguous()"
+        )
+
+
+def _check_plain(name: str, tensor: torch.Tensor) -> None:
+    """A subclass that dispatches for itself reports a dtype and an address that hold no values."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not is_fake(
+        tensor
+    ):
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__}, whose values the kernels cannot read; pass a "
+            "plain tensor, dequantised or local to this rank"
         )
 
 

@@ -8,6 +8,8 @@ from bisect import bisect_left
 from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from metashuffle_kernels.limits import MAX_TOKENS
 from metashuffle_kernels.problem import Problem
 from metashuffle_kernels.stages.launch import cdiv, ceil_pow2
@@ -67,8 +69,10 @@ def choose(
         problem.width, problem.hidden, halves=halves, scale_step=step, requantized=requantized
     )
     up = choose_tiling(shape, load, block_m, target)
-    step = _smallest(columns, up.block_n if requantized else 0)
-    shape = gemm(problem.hidden, problem.width, scale_step=step, out_bytes=problem.dtype.itemsize)
+    scaled = requantized or problem.weight_dtype == torch.float16
+    step = _smallest(columns, up.block_n if scaled else 0)
+    out_bytes = (problem.out_dtype if top_k == 1 else problem.dtype).itemsize
+    shape = gemm(problem.hidden, problem.width, scale_step=step, out_bytes=out_bytes)
     down = choose_tiling(shape, load, block_m, target)
     return Grouped(shuffling, block_m, up, down, _spreading_pays(problem, actual, up))
 

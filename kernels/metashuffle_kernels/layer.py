@@ -1,6 +1,8 @@
 """The prepared layer: it validates, picks a provider and warms up once, then serves calls."""
 
+from collections.abc import Hashable
 from dataclasses import replace
+from typing import Any, ClassVar
 
 import torch
 
@@ -12,9 +14,11 @@ from metashuffle_kernels.checks import (
     check_tensor,
     check_type,
 )
+from metashuffle_kernels.inference import without_backward
 from metashuffle_kernels.limits import FLOAT_DTYPES, FP8, INDEX_DTYPES, MAX_TOKENS
 from metashuffle_kernels.options import SWIGLU, Activation, Routing, check_routing
 from metashuffle_kernels.problem import Batch, describe, scale_group
+from metashuffle_kernels.providers.base import layout_of
 from metashuffle_kernels.shared_expert import SharedExpert, check_shared_expert
 from metashuffle_kernels.weights import ExpertWeights
 
@@ -42,6 +46,8 @@ class MoELayer:
             METASHUFFLE_PROVIDER, or else the fastest that can serve the layer.
     """
 
+    _PARTIAL: ClassVar[bool] = False
+
     def __init__(
         self,
         weights: ExpertWeights,
@@ -66,7 +72,10 @@ class MoELayer:
         check_int("max_tokens", max_tokens, 1, MAX_TOKENS)
         if dtype is None and weights.w2.dtype == FP8:
             raise ValueError("FP8 weights need dtype, the dtype of the layer's input and output")
-        options = (dtype or weights.w2.dtype, activation, precise, batch_invariant)
+        self._arguments = {name: value for name, value in locals().items() if name != "self"}
+        weights._check()
+        partial = self._PARTIAL or shared_expert is not None
+        options = (dtype or weights.w2.dtype, activation, precise, batch_invariant, partial)
         problem = describe(weights, routing, *options)
         if expert_map is not None:
             check_tensor("expert_map", expert_map, ("E",), (torch.int32,), problem.device)
@@ -91,8 +100,18 @@ class MoELayer:
         self._shared_weights, self._shared = shared_expert, None
         if shared_expert is not None:
             check_shared_expert(shared_expert, weights)
+            shared_expert._check()
             dense = describe(shared_expert, Routing(1), *options)
             self._shared = SharedExpert(dense, shared_expert, max_tokens, provider)
+        self._out_dtype = problem.out_dtype if self._PARTIAL else problem.dtype
+        self._built_for = self._layout()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Compiled kernels belong to a process, so a copy is built again from the arguments."""
+        return self._arguments
+
+    def __setstate__(self, arguments: dict[str, Any]) -> None:
+        MoELayer.__init__(self, **arguments)
 
     @property
     def provider(self) -> str:
@@ -154,7 +173,18 @@ class MoELayer:
         check_tensor("topk_weights", topk_weights, shape, FLOAT_DTYPES, x.device)
         return self._run(batch._replace(ids=topk_ids, weights=topk_weights))
 
+    def _layout(self) -> Hashable:
+        shared = self._shared_weights and layout_of(self._shared_weights)
+        return layout_of(self._weights, self._expert_map, self._correction_bias), shared
+
     def _run(self, batch: Batch) -> torch.Tensor:
+        held = [w for w in (self._weights, self._shared_weights) if w is not None]
+        inputs = [*batch, *[tensor for w in held for tensor in vars(w).values()]]
+        with torch.no_grad():
+            out = self._forward(batch)
+        return without_backward(out, inputs)
+
+    def _forward(self, batch: Batch) -> torch.Tensor:
         problem = self._problem
         if torch.compiler.is_compiling():
             result = torch_op.call(
@@ -175,14 +205,22 @@ class MoELayer:
                 provider=self._requested_provider,
             )
             return batch.out.copy_(result)
+        if self._layout() != self._built_for:
+            raise ValueError(
+                "the layer's tensors have another dtype, shape, device or layout than when it was "
+                "built; update them in place, or build a new layer"
+            )
         if len(batch.x) == 0:
             return batch.out
         _check_overlaps(batch)
         if self._shared is None:
             self._provider.run(self._weights, batch)
         else:
-            with self._shared.added_to(batch):
-                self._provider.run(self._weights, batch)
+            shared = torch.empty_like(batch.out, dtype=problem.out_dtype)
+            routed = batch.out if batch.out.dtype == shared.dtype else torch.empty_like(shared)
+            with self._shared.beside(batch._replace(out=routed), shared):
+                self._provider.run(self._weights, batch._replace(out=routed))
+            torch.add(routed, shared, out=batch.out)
         return batch.out
 
     def _check_routing(self) -> None:
@@ -213,9 +251,9 @@ class MoELayer:
         if padding_mask is not None:
             check_tensor("padding_mask", padding_mask, (tokens,), (torch.bool,), device)
         if out is None:
-            out = torch.empty(x.shape, dtype=problem.dtype, device=device)
+            out = torch.empty(x.shape, dtype=self._out_dtype, device=device)
         else:
-            check_tensor("out", out, x.shape, (problem.dtype,), device)
+            check_tensor("out", out, x.shape, (self._out_dtype,), device)
             _check_buffer("out", out)
         if workspace is not None and not torch.compiler.is_compiling():
             workspace = self._workspace(workspace, tokens)
@@ -231,6 +269,16 @@ class MoELayer:
                 "size it with workspace_bytes()"
             )
         return workspace.view(-1).view(torch.uint8)[:needed]
+
+
+class PartialLayer(MoELayer):
+    """A layer whose output is one term of a sum. It comes in `out_dtype`, so as not to overflow."""
+
+    _PARTIAL = True
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return self._out_dtype
 
 
 def _check_overlaps(batch: Batch) -> None:

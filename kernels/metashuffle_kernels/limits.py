@@ -11,6 +11,8 @@ FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 INDEX_DTYPES = (torch.int32, torch.int64)
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+# Between the stages, values of these dtypes carry scales, which bring the largest to this.
+SCALED_RANGE = {FP8: FP8_MAX, torch.float16: 32768.0}
 # A dynamic scale never goes below this, so that a row of zeros divides by something.
 MIN_SCALE = 1e-30
 # The same for the sum of a token's scores.

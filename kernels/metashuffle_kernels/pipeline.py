@@ -81,7 +81,9 @@ def _grouped(
         preparing = [spread.spread(x.data, buffers["positions"], buffers["spread"], chained)]
         x = as_rows(buffers["spread"])
     h = _intermediate(problem, weights, buffers, choice.up.block_n)
-    y = buffers.get("results", out)
+    y = as_rows(buffers.get("results", out))
+    if "results_scale" in buffers:
+        y = as_rows(y.data, buffers["results_scale"], choice.down.block_n)
     up = fuse(gather=0 if choice.spread else top_k, weighted=on_input, precise=precise)
     down = fuse(scatter=True, weighted=not on_input, precise=precise)
     activation = as_nonlinearity(problem.activation)
@@ -92,7 +94,7 @@ def _grouped(
         ),
         *preparing,
         dispatch.gemm(Gemm(x, w13, h, plan, up, activation), choice.up, target),
-        dispatch.gemm(Gemm(h, w2, as_rows(y), plan, down, None), choice.down, target),
+        dispatch.gemm(Gemm(h, w2, y, plan, down, None), choice.down, target),
     ]
     if top_k > 1:
         launches.append(combine.combine(y, routes.ids, out, chained))

@@ -30,6 +30,7 @@ class Problem:
     precise: bool = False
     biased: bool = False  # the experts' projections have biases
     batch_invariant: bool = False
+    partial: bool = False  # the output is one term of a sum
 
     def __post_init__(self) -> None:
         check_int("the number of experts", self.global_experts, 1, MAX_EXPERTS)
@@ -40,6 +41,15 @@ class Problem:
     def fp8(self) -> bool:
         return self.weight_dtype == FP8
 
+    @property
+    def wide_dtype(self) -> torch.dtype:
+        """One that holds any value on the way to a result that fits `dtype`."""
+        return torch.float32 if self.dtype == torch.float16 else self.dtype
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return self.wide_dtype if self.partial else self.dtype
+
 
 def describe(
     weights: ExpertWeights,
@@ -48,6 +58,7 @@ def describe(
     activation: Activation,
     precise: bool = False,
     batch_invariant: bool = False,
+    partial: bool = False,
 ) -> Problem:
     """The problem of a layer that holds all of the router's experts."""
     if weights.gated != activation.gated:
@@ -72,6 +83,7 @@ def describe(
         precise=precise,
         biased=weights.w13_bias is not None or weights.w2_bias is not None,
         batch_invariant=batch_invariant,
+        partial=partial,
     )
 
 

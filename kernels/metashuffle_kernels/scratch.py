@@ -5,7 +5,7 @@ from math import prod
 
 import torch
 
-from metashuffle_kernels.limits import FP8
+from metashuffle_kernels.limits import FP8, SCALED_RANGE
 from metashuffle_kernels.problem import Batch, Problem
 from metashuffle_kernels.stages.launch import cdiv
 from metashuffle_kernels.stages.plan import COUNTERS, TILE_FIELDS, max_tiles
@@ -41,7 +41,10 @@ def _shapes(problem: Problem, choice: Choice, tokens: int) -> Shapes:
     # Only the tensor cores need FP8 activations. Static scales also clip, so they always apply.
     fp8_h = problem.fp8 and (grouped or problem.static_intermediate)
     shapes = _route_shapes(tokens, top_k)
-    shapes["h"] = (routes, width), FP8 if fp8_h else problem.dtype
+    shapes["h"] = (
+        (routes, width),
+        FP8 if fp8_h else problem.dtype if grouped else problem.wide_dtype,
+    )
     if problem.fp8 and (grouped or problem.static_input):
         shapes["x"] = (tokens, hidden), FP8
         shapes["x_scale"] = (tokens, 1), torch.float32
@@ -53,10 +56,13 @@ def _shapes(problem: Problem, choice: Choice, tokens: int) -> Shapes:
         tiles = max_tiles(routes, problem.experts, choice.block_m)
         shapes["tiles"] = (tiles, TILE_FIELDS), torch.int32
         shapes["counters"] = (COUNTERS,), torch.int32
-        if problem.fp8:
+        if problem.weight_dtype in SCALED_RANGE:
             shapes["h_scale"] = (routes, cdiv(width, choice.up.block_n)), torch.float32
         if top_k > 1:
             shapes["results"] = (routes, hidden), problem.dtype
+            if problem.dtype in SCALED_RANGE:
+                groups = cdiv(hidden, choice.down.block_n)
+                shapes["results_scale"] = (routes, groups), torch.float32
         elif choice.spread:
             shapes["spread"] = (routes, hidden), problem.dtype
     return shapes

@@ -1,12 +1,11 @@
 """The shared expert: a one-expert layer that runs beside the routed ones."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 
-from metashuffle_kernels import providers
+from metashuffle_kernels import providers, side_stream
 from metashuffle_kernels.checks import check_tensor, check_type
 from metashuffle_kernels.problem import Batch, Problem
 from metashuffle_kernels.weights import ExpertWeights
@@ -23,24 +22,14 @@ class SharedExpert:
         self._weights = weights
         self._provider = providers.prepare(problem, weights, torch.float32, max_tokens, provider)
 
-    @contextmanager
-    def added_to(self, routed: Batch) -> Iterator[None]:
-        """Run while the body computes `routed.out`, and add to it afterwards."""
-        x, out = routed.x, torch.empty_like(routed.out)
+    def beside(self, routed: Batch, out: torch.Tensor) -> AbstractContextManager[None]:
+        """Write `out` while the body computes `routed.out`."""
+        x, work = routed.x, partial(self._run, routed, out)
         # In place, the routed experts would overwrite x under our reads.
-        if x.is_cuda and len(x) <= _OVERLAP_TOKENS and x.data_ptr() != routed.out.data_ptr():
-            main, side = torch.cuda.current_stream(x.device), _side_stream(x.device)
-            side.wait_stream(main)
-            with torch.cuda.stream(side):
-                self._run(routed, out)
-            try:
-                yield
-            finally:
-                main.wait_stream(side)
-        else:
-            self._run(routed, out)
-            yield
-        routed.out.add_(out)
+        if len(x) <= _OVERLAP_TOKENS and x.data_ptr() != routed.out.data_ptr():
+            return side_stream.beside(work, x.device, urgent=True)
+        work()
+        return nullcontext()
 
     def _run(self, routed: Batch, out: torch.Tensor) -> None:
         # The softmax of a single logit is 1, so this sends every token to the expert unweighted.
@@ -53,9 +42,3 @@ def check_shared_expert(shared: ExpertWeights, routed: ExpertWeights) -> None:
     check_type("shared_expert", shared, ExpertWeights)
     shape = (1, routed.w2.shape[1], "F")
     check_tensor("shared_expert.w2", shared.w2, shape, None, routed.w2.device)
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    # The shared expert has few blocks; with priority they do not queue behind the routed ones.
-    return torch.cuda.Stream(device, priority=-1)

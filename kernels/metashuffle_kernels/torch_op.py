@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from metashuffle_kernels.inference import without_backward
 from metashuffle_kernels.limits import MAX_TOKENS
 from metashuffle_kernels.options import Activation, Routing
 from metashuffle_kernels.weights import ExpertWeights
@@ -35,26 +36,29 @@ def call(
     max_tokens: int = MAX_TOKENS,
 ) -> torch.Tensor:
     """Flatten a call into the operator's arguments. `router` is (logits, ids, their weights)."""
-    return _moe(
-        x,
-        dtype,
-        [*router, x_scale, padding_mask, expert_map, correction_bias],
-        *_flatten(weights),
-        *_flatten(shared_expert),
-        routing.top_k,
-        routing.scoring,
-        routing.renormalize,
-        routing.weight_on_input,
-        routing.groups,
-        routing.top_groups,
-        routing.scaling_factor,
-        activation.name,
-        activation.limit,
-        precise,
-        batch_invariant,
-        max_tokens,
-        provider,
-    )
+    with torch.no_grad():
+        out = _moe(
+            x,
+            dtype,
+            [*router, x_scale, padding_mask, expert_map, correction_bias],
+            *_flatten(weights),
+            *_flatten(shared_expert),
+            routing.top_k,
+            routing.scoring,
+            routing.renormalize,
+            routing.weight_on_input,
+            routing.groups,
+            routing.top_groups,
+            routing.scaling_factor,
+            activation.name,
+            activation.limit,
+            precise,
+            batch_invariant,
+            max_tokens,
+            provider,
+        )
+    tensors = [*_flatten(weights)[0], *_flatten(shared_expert)[0]]
+    return without_backward(out, [x, *router, correction_bias, *tensors])
 
 
 def _flatten(w: ExpertWeights | None) -> tuple[Tensors, Sequence[int] | None]:

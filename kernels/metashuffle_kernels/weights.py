@@ -1,6 +1,7 @@
 """The experts' weights and their FP8 scales."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 
@@ -46,6 +47,20 @@ class ExpertWeights:
     w2_bias: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
+        self._check()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """torch cannot unpickle an FP8 tensor, so those travel as bytes."""
+        fp8 = [name for name, t in vars(self).items() if getattr(t, "dtype", None) == FP8]
+        return (
+            vars(self) | {name: vars(self)[name].view(torch.uint8) for name in fp8} | {"fp8": fp8}
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fp8 = {name: state[name].view(FP8) for name in state.pop("fp8", ())}
+        vars(self).update(state | fp8)
+
+    def _check(self) -> None:
         check_tensor("w2", self.w2, ("E", "D", "F"), (*FLOAT_DTYPES, FP8))
         experts, hidden, width = self.w2.shape
         check_type("gated", self.gated, bool)

@@ -1,10 +1,13 @@
-"""Random layers, a float32 reference, and the tolerances. Shared by the kernel tests."""
+"""Random layers and a float32 reference, shared by the kernel tests."""
 
 import re
 from functools import partial
 
 import pytest
 import torch
+from tolerances import assert_rows_close as assert_rows_close
+from tolerances import row_errors as row_errors
+from tolerances import worst_row as worst_row
 from torch.nn.functional import gelu, silu
 
 import metashuffle_kernels as ms
@@ -14,15 +17,6 @@ FP8 = torch.float8_e4m3fn
 FP8_SCHEMES = ["fp8-channel", "fp8-block", "fp8-tensor"]
 PRECISIONS = ["bf16", "fp16", *FP8_SCHEMES]
 LLAMA4 = ms.Routing(1, scoring="sigmoid", weight_on_input=True)
-
-# Relative L2 errors of rows: the largest, and the mean. In FP8 the reference leaves activations
-# unquantised, which costs about 0.05, and a row of these narrow layers has few terms to average.
-TOLERANCE = {
-    "fp32": (1e-5, 5e-6),
-    "fp16": (2e-3, 1e-3),
-    "bf16": (1.2e-2, 6e-3),
-    "fp8": (0.2, 0.075),
-}
 
 
 def dtype_of(precision):
@@ -135,22 +129,6 @@ def reference_experts(x, ids, scores, weights, weight_on_input=False, activation
 def reference_moe(x, logits, weights, routing, activation=SWIGLU, bias=None):
     routes = reference_routes(logits, routing, bias)
     return reference_experts(x, *routes, weights, routing.weight_on_input, activation)
-
-
-def row_errors(got, want):
-    """NaN where any value is. A row that should be zero must be exactly zero."""
-    assert got.shape == want.shape
-    return (got.float() - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-30)
-
-
-def worst_row(got, want):
-    return row_errors(got, want).max().item()
-
-
-def assert_rows_close(got, want, precision):
-    errors, (worst, mean) = row_errors(got, want), TOLERANCE[precision.split("-")[0]]
-    assert errors.max().item() < worst
-    assert errors.mean().item() < mean
 
 
 def poisoned(layer, x, dtype=None):

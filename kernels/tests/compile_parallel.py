@@ -20,8 +20,8 @@ def steps():
     launches.route(ms.Routing(2), 256, given, torch.zeros(4, dtype=torch.bool))
     launches.quantize(x, None)
     launches.quantize(x, torch.ones(1))
-    launches.add_up(x, positions, 4, x[:2], 2)
-    launches.add_up(x, None, 4, None, 2)
+    launches.add_up(x, positions, 4, x[:2], 2, x.dtype)
+    launches.add_up(x, None, 4, None, 2, x.dtype)
 
 
 def regrouping(chained):

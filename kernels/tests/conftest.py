@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("cases")
+pytest.register_assert_rewrite("cases", "tolerances")
 
 
 @pytest.fixture(autouse=True)

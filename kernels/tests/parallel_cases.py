@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from cases import (
     DEVICE,
-    TOLERANCE,
     assert_rows_close,
     dtype_of,
     randn,
@@ -17,6 +16,7 @@ from cases import (
     reference_moe,
     worst_row,
 )
+from tolerances import TOLERANCE
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from world import groups
@@ -118,7 +118,7 @@ class Model:
         # Where both quantise the same groups of values, FP8 leaves only the rounding to 16 bits.
         same_groups = one_rank.provider == "torch" and self.provider is None and self.tp == 1
         precision = self.precision.split("-")[0]
-        worst, _ = TOLERANCE["bf16" if precision == "fp8" and same_groups else precision]
+        worst = TOLERANCE["bf16" if precision == "fp8" and same_groups else precision].worst
         assert worst_row(got, one_rank(x, logits).float()) < 2 * worst  # each side has its error
 
 

@@ -24,6 +24,7 @@ from cases import (
     run_experts,
     run_moe,
 )
+from tolerances import PRECISE, assert_exact
 
 import metashuffle_kernels as ms
 
@@ -48,7 +49,7 @@ def routes(ids, weight, precision, copies=1):
 
 def assert_rows_are(out, values):
     want = torch.tensor(values, dtype=torch.float32, device=DEVICE)[:, None].expand(out.shape)
-    torch.testing.assert_close(out.float(), want, rtol=1e-2, atol=0)
+    assert_exact(out, want)
 
 
 @every_precision
@@ -270,8 +271,8 @@ def test_options_that_we_lack_are_refused():
     weights = identity("bf16")
     with pytest.raises(ValueError, match="'swish9'"):
         ms.Activation("swish9")
-    with pytest.raises(TypeError, match="w13_zeros"):
-        ms.ExpertWeights(weights.w13, weights.w2, w13_zeros=weights.w13[:, :, 0])
+    with pytest.raises(ValueError, match="input_scale goes with"):
+        ms.ExpertWeights(weights.w13, weights.w2, input_scale=torch.ones(1, device=DEVICE))
     with pytest.raises(ValueError, match="'relu2' needs weights with gated=False"):
         make_layer(weights, ms.Routing(1), "bf16", 1, activation=ms.Activation("relu2"))
 
@@ -281,9 +282,8 @@ def test_precise_accumulation_in_the_grouped_gemm(rows):
     v = torch.ones(4096, device=DEVICE)
     v[0] = 256
     x, w = v.repeat(rows, 1), v.repeat(64, 1)
-    assert_close = torch.testing.assert_close
     out = grouped_gemm(x, w, [rows], "fp8", use_fast_accum=False).float()
-    assert_close(out, torch.full_like(out, 69631), rtol=5e-3, atol=0)
+    torch.testing.assert_close(out, torch.full_like(out, 69631), rtol=PRECISE, atol=0)
     # The default may lose the ones, as the engines' kernels do, and no more than that.
     fast = grouped_gemm(x, w, [rows], "fp8").float()
     print("fast accumulation gives", fast[0, 0].item())
@@ -305,17 +305,20 @@ def test_precise_accumulation_in_the_layer(precision, precise, copies):
     layer = make_layer(weights, ms.Routing(1), precision, copies, precise=precise)
     ones = torch.ones(copies, 1, device=DEVICE)
     out = layer(v.repeat(copies, 1).to(FP8), ones.bfloat16(), x_scale=ones)[:, :128].float().sqrt()
-    torch.testing.assert_close(out, torch.full_like(out, 69631), rtol=5e-3, atol=0)
+    torch.testing.assert_close(out, torch.full_like(out, 69631), rtol=PRECISE, atol=0)
 
 
 @every_kernel
 @pytest.mark.parametrize("precision", FP8_SCHEMES)
 def test_degenerate_scales(precision, copies):
-    x, ids, scores = routes([[0, 1], [2, 3], [2, 3]], 0.5, precision, copies)
-    x[1::3], x[2::3] = 0, 1e-38
-    w13, w2 = randn(4, 256, 128), randn(4, 128, 128)
+    """What is zero or vanishes adds nothing, and leaves the healthy route beside it intact."""
+    x, ids, scores = routes([[0, 1], [2, 3], [2, 3], [2, 3]], 0.5, precision, copies)
+    x[1::4], x[2::4] = 0, 1e-38
+    healthy = identity("fp32")
+    w13, w2 = healthy.w13, healthy.w2
     w13[0], w2[1], w13[3] = 0, 0, w13[3] * 1e-35
-    assert run_experts(x, ids, scores, quantize(w13, w2, precision), precision).isfinite().all()
+    out = run_experts(x, ids, scores, quantize(w13, w2, precision), precision)
+    assert_rows_are(out, [0, 0, 0, 1.5 * SILU_1] * copies)
 
 
 @every_precision

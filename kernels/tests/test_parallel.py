@@ -22,6 +22,7 @@ from cases import (
     reference_routes,
 )
 from parallel_cases import ROUTINGS, Model, Observer, Reads
+from tolerances import assert_exact
 from world import World, groups
 
 import metashuffle_kernels as ms
@@ -108,6 +109,27 @@ def drop_routes(model, mode):
 @pytest.mark.parametrize("provider", ["triton", pytest.param("torch", marks=cpu_only)])
 def test_given_routes_and_padding(world, provider, mode):
     world(4).run(drop_routes, replace(ON_KERNELS, provider=provider, tp=2), mode)
+
+
+def cancel_across_ranks(mode, provider):
+    """Each rank's sum is past float16's range, at 102,400 and -76,800, and the total is not."""
+    w13, w2 = (torch.zeros(1, rows, 16, dtype=torch.float16, device=DEVICE) for rows in (32, 16))
+    w13[:, [0, 16], 0], w2[:, :, 0] = 320, [1, -0.75][dist.get_rank()]
+    options = {"max_tokens": 1, "mode": mode, "provider": provider}
+    layer = ms.ExpertParallelLayer(
+        ms.ExpertWeights(w13, w2), ms.Routing(2), groups(1)[0], **options
+    )
+    x, ids = torch.ones_like(w2[0, :1]), torch.arange(2, device=DEVICE)[None]
+    out = layer.experts(x.requires_grad_(), ids, ids * 0.0 + 1)
+    assert_exact(out, torch.full(x.shape, 25600.0, device=DEVICE))
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        out.sum().backward()
+
+
+@both_modes
+@pytest.mark.parametrize("provider", ["triton", pytest.param("torch", marks=cpu_only)])
+def test_float16_sums_of_ranks_do_not_overflow_and_have_no_gradient(world, provider, mode):
+    world(2).run(cancel_across_ranks, mode, provider)
 
 
 def overflow_one_call():

@@ -12,7 +12,6 @@ import torch
 from cases import (
     DEVICE,
     PRECISIONS,
-    TOLERANCE,
     dtype_of,
     make_layer,
     poisoned,
@@ -21,6 +20,7 @@ from cases import (
     reference_experts,
     reference_routes,
 )
+from tolerances import TOLERANCE, assert_gain_close
 
 import metashuffle_kernels as ms
 
@@ -91,7 +91,8 @@ def test_a_random_layer(seed):
         # Float16 cannot hold the digits of a tiny row, so no row counts as much below the average.
         lengths = want.norm(dim=1)
         errors = (got - want).norm(dim=1) / lengths.clamp(min=lengths.mean() / 10 + 1e-30)
-        worst, mean = TOLERANCE[precision.split("-")[0]]
+        worst, mean, _ = TOLERANCE[precision.split("-")[0]]
         assert errors.max() < 1.5 * worst
         assert errors.mean() < 1.5 * mean
+        assert_gain_close(got, want, precision, slack=1.5)
         assert (got[(local[ids] < 0).all(dim=1)] == 0).all()

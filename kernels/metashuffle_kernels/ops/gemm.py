@@ -3,6 +3,7 @@
 import torch
 
 from metashuffle_kernels.checks import check_dense_rows, check_int, check_tensor
+from metashuffle_kernels.inference import without_backward
 from metashuffle_kernels.limits import FLOAT_DTYPES, FP8, INDEX_DTYPES, MAX_EXPERTS
 
 
@@ -33,9 +34,10 @@ def grouped_gemm(
     """
     check_tensor("x", x, ("M", "inner"), FLOAT_DTYPES)
     out = _check(x, w, m_sizes, x.dtype, _output_tensor, _scatter_add_indices)
-    indices, specialize = _scatter_add_indices, _use_warp_specialization
-    _grouped_gemm(x, w, m_sizes, None, None, out, indices, not use_fast_accum, specialize)
-    return out
+    options = (_scatter_add_indices, not use_fast_accum, _use_warp_specialization)
+    with torch.no_grad():
+        _grouped_gemm(x, w, m_sizes, None, None, out, *options)
+    return without_backward(out, (x, w))
 
 
 def grouped_gemm_fp8_rowwise(
@@ -63,9 +65,10 @@ def grouped_gemm_fp8_rowwise(
         check_tensor(name, scale, None, (torch.float32,), x.device)
         if scale.numel() != rows:
             raise ValueError(f"{name} must hold {rows} values, got shape {list(scale.shape)}")
-    indices, specialize = _scatter_add_indices, _use_warp_specialization
-    _grouped_gemm(x, w, m_sizes, x_scale, w_scale, out, indices, not use_fast_accum, specialize)
-    return out
+    options = (_scatter_add_indices, not use_fast_accum, _use_warp_specialization)
+    with torch.no_grad():
+        _grouped_gemm(x, w, m_sizes, x_scale, w_scale, out, *options)
+    return without_backward(out, (x, w, x_scale, w_scale))
 
 
 def _check(

@@ -49,8 +49,9 @@ def add_up(
     ranks: int,
     shared: torch.Tensor | None,
     tokens: int,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
-    out = parts.new_empty((tokens, parts.shape[1]))
+    out = parts.new_empty((tokens, parts.shape[1]), dtype=dtype)
     if tokens:
         launch.run([adding.add_up(parts, positions, ranks, shared, out, False)])
     return out

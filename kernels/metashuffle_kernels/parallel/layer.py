@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from metashuffle_kernels.checks import check_choice, check_int, check_tensor, check_type
+from metashuffle_kernels.inference import without_backward
 from metashuffle_kernels.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_TOKENS
 from metashuffle_kernels.options import SWIGLU, Activation, Routing
 from metashuffle_kernels.parallel import pytorch
@@ -100,7 +101,8 @@ class ExpertParallelLayer:
         shape = (len(x), self._shard.experts)
         check_tensor("router_logits", router_logits, shape, FLOAT_DTYPES, self._device)
         with self._in_step():
-            return self._forward(x, {"logits": router_logits}, padding_mask)
+            out = self._forward(x, {"logits": router_logits}, padding_mask)
+        return without_backward(out, (x, router_logits, *self._shard.tensors))
 
     def experts(
         self,
@@ -116,7 +118,8 @@ class ExpertParallelLayer:
         check_tensor("topk_ids", topk_ids, shape, INDEX_DTYPES, self._device)
         check_tensor("topk_weights", topk_weights, shape, FLOAT_DTYPES, self._device)
         with self._in_step():
-            return self._forward(x, {"ids": topk_ids, "weights": topk_weights}, padding_mask)
+            out = self._forward(x, {"ids": topk_ids, "weights": topk_weights}, padding_mask)
+        return without_backward(out, (x, topk_weights, *self._shard.tensors))
 
     def synchronize(self) -> None:
         """Wait for the current stream, or raise TimeoutError. Nothing else watches a replay."""
@@ -142,7 +145,7 @@ class ExpertParallelLayer:
             arrived = trip.send(rows)
             results = shard.apply(grid.local.gather(arrived, trip.arrivals))
             returned = trip.bring_back(self._reduce_scatter(results, trip.arrivals))
-        out = shard.steps.add_up(returned, trip.positions, grid.hosts.size, shared, len(x))
+        out = shard.steps.add_up(returned, trip.positions, grid.hosts.size, shared, len(x), x.dtype)
         return grid.local.gather(out, grid.shares(tokens))
 
     def _reduce_scatter(self, results: torch.Tensor, sizes: list[int]) -> torch.Tensor:
@@ -152,7 +155,7 @@ class ExpertParallelLayer:
             return results
         own = sizes[local.index]
         parts = local.exchange(results, sizes, [own] * local.size)
-        return self._shard.steps.add_up(parts, None, local.size, None, own)
+        return self._shard.steps.add_up(parts, None, local.size, None, own, parts.dtype)
 
     def _check_call(self, x: torch.Tensor, padding: torch.Tensor | None) -> None:
         check_tensor("x", x, ("T", self._shard.hidden), (self._shard.dtype,), self._device)

@@ -30,6 +30,7 @@ def add_up(
     ranks: int,
     shared: torch.Tensor | None,
     tokens: int,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
     """See `stages.add_up`."""
     total = parts.new_zeros((tokens, parts.shape[1]), dtype=torch.float32)
@@ -39,4 +40,4 @@ def add_up(
         else:
             sent = positions[rank] >= 0
             total[sent] += parts[positions[rank, sent]]
-    return (total if shared is None else total + shared).to(parts.dtype)
+    return (total if shared is None else total + shared).to(dtype)

@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 
 from metashuffle_kernels.checks import check_tensor
-from metashuffle_kernels.layer import MoELayer
+from metashuffle_kernels.layer import PartialLayer
 from metashuffle_kernels.limits import FLOAT_DTYPES, FP8, MAX_TOKENS
 from metashuffle_kernels.options import Activation, Routing, check_routing
 from metashuffle_kernels.parallel import pytorch, wire
@@ -47,7 +47,7 @@ class Shard:
         wire.check_row(self.hidden, weights.w2.dtype)
 
         build = partial(
-            MoELayer, dtype=dtype, activation=activation, precise=precise, provider=provider
+            PartialLayer, dtype=dtype, activation=activation, precise=precise, provider=provider
         )
         most = min(capacity * grid.local.size * grid.hosts.size, MAX_TOKENS)
         scaled_already = replace(routing, scaling_factor=1.0)
@@ -68,6 +68,8 @@ class Shard:
             check_shared_expert(shared_expert, weights)
             build = partial(build, dtype=self.dtype, router_dtype=torch.float32)
             self.shared = build(shared_expert, Routing(1), max_tokens=capacity)
+        self.tensors = [correction_bias, *vars(weights).values()]
+        self.tensors += vars(shared_expert).values() if shared_expert else []
         self._warm_up()
         self.settings: dict[str, object] = {
             "routing": routing,
@@ -89,7 +91,7 @@ class Shard:
 
     def apply(self, rows: torch.Tensor) -> torch.Tensor:
         """For each row from the wire, the sum over its experts on this rank, [rows, D]."""
-        out = rows.new_empty((len(rows), self.hidden), dtype=self.dtype)
+        out = rows.new_empty((len(rows), self.hidden), dtype=self._routed.out_dtype)
         for first in range(0, len(rows), MAX_TOKENS):
             piece = slice(first, first + MAX_TOKENS)
             t = wire.unpack(rows[piece], self._weights.w2.dtype, self.routing.top_k)

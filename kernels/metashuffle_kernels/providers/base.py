@@ -49,9 +49,11 @@ class Provider(ABC):
 
 
 def layout_of(weights: ExpertWeights, *tables: torch.Tensor | None) -> Hashable:
-    """The dtypes, strides and alignments, which kernels are compiled for."""
+    """All that kernels are compiled for: the tensors, but for their addresses and values."""
     return tuple(
-        (t.dtype, t.stride(), t.data_ptr() % 16) if isinstance(t, torch.Tensor) else None
+        (t.dtype, t.shape, t.stride(), t.device, t.data_ptr() % 16)
+        if isinstance(t, torch.Tensor)
+        else None
         for t in (*vars(weights).values(), *tables)
     )
 
@@ -68,7 +70,7 @@ def example_batch(problem: Problem, router_dtype: torch.dtype) -> Batch:
         return torch.zeros(1, columns, dtype=dtype, device=problem.device)
 
     x, kind = zeros(problem.hidden, problem.dtype), usual_kind(router_dtype)
-    batch = Batch(x, torch.empty_like(x))
+    batch = Batch(x, torch.empty_like(x, dtype=problem.out_dtype))
     if kind.weights is None:
         return batch._replace(logits=zeros(problem.global_experts, kind.router))
     top_k = problem.routing.top_k

@@ -1,13 +1,23 @@
 """The layer in plain PyTorch, for CPUs. It reads the counts back, so graphs cannot capture it."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch.nn.functional import gelu, silu
 
+from metashuffle_kernels.checks import check_choice
 from metashuffle_kernels.limits import FP8, FP8_MAX, MIN_SCALE, MIN_SCORE_SUM
 from metashuffle_kernels.options import Activation, Routing
 from metashuffle_kernels.problem import Batch, Problem, scale_group
 from metashuffle_kernels.providers.base import Provider
 from metashuffle_kernels.weights import ExpertWeights
+
+_GATES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": silu,
+    "gelu": gelu,
+    "gelu_tanh": partial(gelu, approximate="tanh"),
+}
 
 
 class TorchProvider(Provider):
@@ -28,8 +38,9 @@ class TorchProvider(Provider):
     def _run(self, weights: ExpertWeights, batch: Batch) -> None:
         # torch's products sum in an order that depends on their size.
         step = 1 if self.problem.batch_invariant else len(batch.x)
-        for first in range(0, len(batch.x), step):
-            self._run_rows(weights, batch.rows(slice(first, first + step)))
+        with torch.autocast(batch.x.device.type, enabled=False):
+            for first in range(0, len(batch.x), step):
+                self._run_rows(weights, batch.rows(slice(first, first + step)))
 
     def _run_rows(self, weights: ExpertWeights, batch: Batch) -> None:
         problem, routing = self.problem, self.problem.routing
@@ -45,7 +56,7 @@ class TorchProvider(Provider):
             tokens, slots = (ids == expert).nonzero(as_tuple=True)
             score = scores[tokens, slots, None]
             w13, w2 = self._matrices(weights, expert)
-            projected = (x[tokens] @ w13.T).float()
+            projected = (x[tokens].to(w13.dtype) @ w13.T).float()
             if routing.weight_on_input:
                 projected *= score
             if weights.w13_bias is not None:
@@ -79,7 +90,7 @@ class TorchProvider(Provider):
     def _matrices(self, weights: ExpertWeights, expert: int) -> tuple[torch.Tensor, torch.Tensor]:
         w13, w2, block = weights.w13[expert], weights.w2[expert], self.problem.scale_block
         if weights.w13_scale is None or weights.w2_scale is None:
-            return w13, w2
+            return w13.to(self.problem.wide_dtype), w2.to(self.problem.wide_dtype)
         s13, s2 = weights.w13_scale[expert], weights.w2_scale[expert]
         if block == (0, 0):
             return w13.float() * s13, w2.float() * s2
@@ -122,9 +133,8 @@ def _activate(projected: torch.Tensor, activation: Activation) -> torch.Tensor:
     gate, up = projected.chunk(2, dim=1)
     if (limit := activation.limit) is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    if activation.name == "silu":
-        return silu(gate) * up
-    return gelu(gate, approximate="tanh" if activation.name == "gelu_tanh" else "none") * up
+    check_choice("activation", activation.name, _GATES)
+    return _GATES[activation.name](gate) * up
 
 
 def dequantize(values: torch.Tensor, scale: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:

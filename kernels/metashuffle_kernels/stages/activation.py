@@ -6,6 +6,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from metashuffle_kernels.checks import check_choice
 from metashuffle_kernels.options import ACTIVATIONS, Activation
 from metashuffle_kernels.stages.launch import constants
 
@@ -23,6 +24,7 @@ class Nonlinearity(NamedTuple):
 
 
 def as_nonlinearity(activation: Activation) -> Nonlinearity:
+    check_choice("activation", activation.name, ACTIVATIONS)
     return Nonlinearity(
         *constants(ACTIVATIONS.index(activation.name), float(activation.limit or 0))
     )

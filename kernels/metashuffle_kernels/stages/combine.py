@@ -5,11 +5,12 @@ import triton
 import triton.language as tl
 
 from metashuffle_kernels.stages.launch import Launch, cdiv, release_next, wait_for_previous
+from metashuffle_kernels.stages.operands import Rows, row_pointers, row_scale
 
 _BLOCK = 1024
 
 
-def combine(results: torch.Tensor, ids: torch.Tensor, out: torch.Tensor, chained: bool) -> Launch:
+def combine(results: Rows, ids: torch.Tensor, out: torch.Tensor, chained: bool) -> Launch:
     """out [T, D] = the sum of `results` [T·K, D] over the routes that `ids` [T, K] keeps."""
     tokens, hidden = out.shape
     args = (results, ids, out, hidden, ids.shape[1], _BLOCK)
@@ -24,7 +25,7 @@ def clear_dropped(ids: torch.Tensor, out: torch.Tensor, chained: bool) -> Launch
 
 @triton.jit
 def _combine_kernel(
-    results: tl.tensor,
+    results: Rows,
     ids: tl.tensor,
     out: tl.tensor,
     D: tl.constexpr,
@@ -41,7 +42,12 @@ def _combine_kernel(
     for slot in tl.static_range(TOP_K):
         route = token * TOP_K + slot
         mask = tl.where(tl.load(ids + route) >= 0, columns < D, False)
-        total += tl.load(results + route * D + columns, mask, other=0.0).to(tl.float32)
+        values = tl.load(row_pointers(results, route) + columns, mask, other=0.0).to(tl.float32)
+        if results.scale is not None:
+            values = tl.where(
+                mask, values * row_scale(results, route, tl.minimum(columns, D - 1)), 0.0
+            )
+        total += values
     tl.store(out + token * D + columns, total.to(out.dtype.element_ty), columns < D)
 
 

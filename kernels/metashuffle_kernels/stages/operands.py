@@ -13,7 +13,7 @@ class Rows(NamedTuple):
     """Activations, [rows, columns]."""
 
     data: Any  # a tensor on the host, and a pointer in a kernel
-    scale: torch.Tensor | None  # float32 [rows, groups], or one static value; None unless FP8
+    scale: torch.Tensor | None  # float32 [rows, groups], or one static value
     STRIDE: tl.constexpr
     SCALE_STRIDE: tl.constexpr  # 0 for a static scale
     GROUP: tl.constexpr  # the columns under one scale; 0 for all

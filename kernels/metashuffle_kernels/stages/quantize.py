@@ -1,4 +1,4 @@
-"""FP8 quantisation: of the input, once for each token, and of the up GEMM's tiles."""
+"""Scaling to fit a narrow dtype: of the input, once for each token, and of the GEMMs' tiles."""
 
 import torch
 import triton
@@ -9,6 +9,7 @@ from metashuffle_kernels.stages.launch import Launch, ceil_pow2, release_next, w
 from metashuffle_kernels.stages.operands import Rows, row_pointers
 
 _FP8_MAX = tl.constexpr(limits.FP8_MAX)
+_FP16_RANGE = tl.constexpr(limits.SCALED_RANGE[torch.float16])
 _MIN_SCALE = tl.constexpr(limits.MIN_SCALE)
 
 
@@ -46,7 +47,8 @@ def to_stored(
     """
     if out.scale is not None:
         if out.SCALE_STRIDE:
-            scale = tl.maximum(tl.max(tl.abs(values), axis=1) * (1 / _FP8_MAX), _MIN_SCALE)
+            RANGE: tl.constexpr = _FP16_RANGE if out.data.dtype.element_ty.is_fp16() else _FP8_MAX
+            scale = tl.maximum(tl.max(tl.abs(values), axis=1) * (1 / RANGE), _MIN_SCALE)
             pointers = out.scale + rows * out.SCALE_STRIDE
             if out.GROUP:
                 pointers = pointers + column // out.GROUP

@@ -135,7 +135,7 @@ def _multiply_in_steps(
     column: gl.tensor,
     half: gl.tensor,
 ) -> tuple[gl.tensor, ...]:
-    """Both panels' sums, with each stage's FP8 product scaled and added in float32."""
+    """Both panels' sums, with each stage's product scaled and added in float32."""
     zeros = gl.zeros([ROWS, tile.N], gl.float32, _sums_layout(tile.N, tile.ITEM_BYTES))
     left, right, product = zeros, zeros, zeros
     ahead = _scales(g, tile, expert, source, column, gl.to_tensor(0))
@@ -144,7 +144,8 @@ def _multiply_in_steps(
         ahead = _scales(g, tile, expert, source, column, gl.minimum(k + tile.K, g.w.COLUMNS - 1))
         a, w = _take(ring, stage, phase, half)
         if tile.N <= 64:
-            both = gl.zeros([ROWS, 2 * tile.N], gl.float32, _sums_layout(2 * tile.N, 1))
+            BOTH: gl.constexpr = _sums_layout(2 * tile.N, tile.ITEM_BYTES)
+            both = gl.zeros([ROWS, 2 * tile.N], gl.float32, BOTH)
             first, product = _by_panel(_product(a, w, both), tile)
             left += first * (a_scale * left_scale)[:, None]
         else:
