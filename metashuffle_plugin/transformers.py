@@ -12,6 +12,7 @@ from transformers.activations import SiLUActivation
 from transformers.integrations import moe
 
 import metashuffle_kernels as ms
+from metashuffle_kernels.limits import MAX_TOKENS
 from metashuffle_plugin.fallback import refuse_or_fall_back
 from metashuffle_plugin.guard import NAME
 
@@ -25,6 +26,7 @@ _LAYOUT = {
     "is_transposed": (False, "transposed weights"),
     "is_concatenated": (True, "interleaved gate and up rows"),
 }
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 @functools.cache
@@ -32,7 +34,8 @@ def register() -> None:
     """Make `metashuffle` a valid `experts_implementation`. Safe to call again.
 
     Transformers accepts a registered name for any model, also for one that will never call it.
-    So a model that selects us is checked when it is built, loaded or switched.
+    So a model that selects us is checked when it is built, loaded or switched. There are other ways
+    to select us, so experts are checked again whenever they run.
     """
     moe.ALL_EXPERTS_FUNCTIONS.register(NAME, _forward)
     post_init = PreTrainedModel.post_init
@@ -43,15 +46,15 @@ def register() -> None:
     def checked_post_init(model: PreTrainedModel) -> None:
         post_init(model)
         # This may be a part of a model, such as a vision tower, and rightly have no experts.
-        if _selected(model) and _experts(model) and not _admit(model):
-            model.config._experts_implementation = model.get_correct_experts_implementation(None)
+        if _selected(model) and _experts(model):
+            _check(model)
 
     @functools.wraps(load)
     def checked_load(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        # By now a quantiser has put in its own modules, and no weight has been read.
-        if _selected(model) and not _admit(model):
-            model.config._experts_implementation = model.get_correct_experts_implementation(None)
-        return load(model, *args, **kwargs)
+        _check(model)  # By now a quantiser has put in its own modules, and no weight has been read.
+        loaded = load(model, *args, **kwargs)
+        _check(model)  # Some quantisers keep the modules, and replace the weights.
+        return loaded
 
     @functools.wraps(switch)
     def checked_switch(model: PreTrainedModel, experts_implementation: str | dict) -> None:
@@ -67,6 +70,11 @@ def register() -> None:
 
 def _selected(model: PreTrainedModel) -> bool:
     return NAME in model.get_experts_implementation().values()
+
+
+def _check(model: PreTrainedModel) -> None:
+    if _selected(model) and not _admit(model):
+        model.config._experts_implementation = model.get_correct_experts_implementation(None)
 
 
 def _experts(model: PreTrainedModel) -> list[torch.nn.Module]:
@@ -96,8 +104,14 @@ def _refusal(experts: torch.nn.Module) -> str | None:
             return f"its {name} has {otherwise}"
     act_fn = getattr(experts, "act_fn", None)
     silu = act_fn is torch.nn.functional.silu or isinstance(act_fn, torch.nn.SiLU | SiLUActivation)
-    if not silu or getattr(type(experts), "_apply_gate", None) is not moe._default_apply_gate:
+    gate = vars(experts).get("_apply_gate") or getattr(type(experts), "_apply_gate", None)
+    if not silu or gate is not moe._default_apply_gate:
         return f"its {name} has an activation other than plain SwiGLU"
+    for matrix in ("gate_up_proj", "down_proj"):
+        # Of torch's own subclasses, a sharded one is swapped for its local part during a call.
+        kind = type(getattr(experts, matrix))
+        if kind not in _PLAIN and not kind.__module__.startswith("torch."):
+            return f"its {name} holds {matrix} as {kind.__name__}; load unquantised experts"
     return None
 
 
@@ -107,8 +121,20 @@ def _forward(
     top_k_index: torch.Tensor,
     top_k_weights: torch.Tensor,
 ) -> torch.Tensor:
-    inputs = (hidden_states, top_k_index, top_k_weights, experts.gate_up_proj, experts.down_proj)
-    return _Inference.apply(*inputs) if torch.is_grad_enabled() else _Inference.forward(*inputs)
+    if reason := _refusal(experts):
+        refuse_or_fall_back(type(experts).__name__, reason, engine="Transformers")
+        experts.config._experts_implementation = "eager"
+        return experts.forward(hidden_states, top_k_index, top_k_weights)
+
+    run = _Inference.apply if torch.is_grad_enabled() else _Inference.forward
+    w13, w2, device = experts.gate_up_proj, experts.down_proj, hidden_states.device.type
+    if not torch.is_autocast_enabled(device):
+        return run(hidden_states, top_k_index, top_k_weights, w13, w2)
+    # Weights in float32 are at least as exact as autocast asks, and so need no copy.
+    dtype = w2.dtype if w2.dtype == torch.float32 else torch.get_autocast_dtype(device)
+    x, w13, w2 = (tensor.to(dtype) for tensor in (hidden_states, w13, w2))
+    with torch.autocast(device, enabled=False):
+        return run(x, top_k_index, top_k_weights, w13, w2).to(hidden_states.dtype)
 
 
 class _Inference(torch.autograd.Function):
@@ -117,7 +143,11 @@ class _Inference(torch.autograd.Function):
     @staticmethod
     def forward(*inputs: torch.Tensor) -> torch.Tensor:
         x, topk_ids, topk_weights, w13, w2 = inputs
-        return ms.experts(x, topk_ids, topk_weights, ms.ExpertWeights(w13, w2))
+        weights = ms.ExpertWeights(w13, w2)
+        if len(x) <= MAX_TOKENS:
+            return ms.experts(x, topk_ids, topk_weights, weights)
+        pieces = zip(*(rows.split(MAX_TOKENS) for rows in (x, topk_ids, topk_weights)), strict=True)
+        return torch.cat([ms.experts(rows, ids, scores, weights) for rows, ids, scores in pieces])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
