@@ -59,12 +59,11 @@ def _finish_layer(block: Any, layer: FusedMoE) -> bool:
     if layer.metashuffle is None:
         return False
     # Models and loaders go on changing a layer after it is built.
-    reason = translation.block_refusal(block) or translation.refusal(layer)
-    if reason is None:
-        try:
-            translation.expert_weights(layer)
-        except (TypeError, ValueError) as error:
-            reason = str(error)
+    reason = (
+        translation.block_refusal(block)
+        or translation.refusal(layer)
+        or translation.weights_refusal(layer)
+    )
     if reason is not None:
         _leave(layer, reason)
         layer.metashuffle.release()

@@ -7,22 +7,13 @@ import torch
 from sglang.srt.arg_groups.model_override_base import resolved_view
 from sglang.srt.environ import envs
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
-from sglang.srt.layers.moe.topk import is_expert_remapping_enabled
+from sglang.srt.layers.moe.moe_runner.triton import TritonMoeQuantInfo
+from sglang.srt.layers.moe.topk import TopK, is_expert_remapping_enabled
 from sglang.srt.runtime_context import get_parallel, get_server_args
 
 import metashuffle_kernels as ms
-
-# Blocks that hand their router's output to the experts and to nothing else, with its scoring.
-_PLAIN_BLOCKS = {
-    "sglang.srt.models.llama4.Llama4MoE": "sigmoid",
-    "sglang.srt.models.mixtral.MixtralMoE": "softmax",
-    "sglang.srt.models.qwen3_moe.Qwen3MoeSparseMoeBlock": "softmax",
-}
-# Those that do so too, and may route as DeepSeek-V3 does. Their logits are float32.
-_GROUPED_BLOCKS = (
-    "sglang.srt.models.deepseek_v2.DeepseekV2MoE",
-    "sglang.srt.models.glm4_moe.Glm4MoeSparseMoeBlock",
-)
+from metashuffle_plugin.hosts.fields import has_values
+from metashuffle_plugin.sglang import fields
 
 
 class Router(NamedTuple):
@@ -44,31 +35,57 @@ def given_ids(layer: FusedMoE) -> Router:
 
 
 def from_logits(block: Any, layer: FusedMoE) -> Router | None:
-    """What turns the block's logits into routes, or None if SGLang must do that."""
-    name = f"{type(block).__module__}.{type(block).__name__}"
-    if name not in (*_PLAIN_BLOCKS, *_GROUPED_BLOCKS) or _needs_sglang_router():
-        return None
-    if name in _GROUPED_BLOCKS and not _routes_as_deepseek_v3(block):
+    """What turns the block's logits into routes, or None if SGLang must do that.
+
+    Models borrow each other's blocks and change the router, so its config has the last word.
+    """
+    translate = _BLOCKS.get(f"{type(block).__module__}.{type(block).__name__}")
+    if translate is None or type(block.topk) is not TopK or _needs_sglang_router():
         return None
     config = block.topk.topk_config
+    parts = ((fields.ROUTING, config), (fields.SHARED_ROUTES, config.shared_experts))
+    if not (
+        all(known.cover(part) and not known.refusal(part) for known, part in parts)
+        and fields.RUNNER.cover(layer.moe_runner_config)
+        and fields.QUANTIZATION.cover(TritonMoeQuantInfo)
+        and config.top_k == layer.top_k
+    ):
+        return None
     rule = replace(given_ids(layer).rule, renormalize=bool(config.renormalize))
-    if name in _PLAIN_BLOCKS:
-        return Router(replace(rule, scoring=_PLAIN_BLOCKS[name]), layer.params_dtype)
+    return translate(block, config, Router(rule, layer.params_dtype))
+
+
+def _softmax(block: Any, config: Any, plain: Router) -> Router | None:
+    fits = has_values(config, **_UNGROUPED, custom_routing_function=None, scoring_func="softmax")
+    return plain if fits else None
+
+
+def _llama4(block: Any, config: Any, plain: Router) -> Router | None:
+    sigmoid = type(block).custom_routing_function
+    if not has_values(config, **_UNGROUPED, custom_routing_function=sigmoid, renormalize=False):
+        return None
+    return plain._replace(rule=replace(plain.rule, scoring="sigmoid"))
+
+
+def _deepseek_v3(block: Any, config: Any, plain: Router) -> Router | None:
+    """With groups and a bias, SGLang scores by sigmoid whatever `scoring_func` says."""
+    grouped = has_values(config, use_grouped_topk=True, custom_routing_function=None)
+    if not grouped or config.correction_bias is None:
+        return None
     groups, top_groups = config.num_expert_group, config.topk_group
-    rule = replace(rule, scoring="sigmoid", groups=groups, top_groups=top_groups)
+    rule = replace(plain.rule, scoring="sigmoid", groups=groups, top_groups=top_groups)
     return Router(rule, torch.float32, config.correction_bias)
 
 
-def _routes_as_deepseek_v3(block: Any) -> bool:
-    """Not so for DeepSeek-V2 and V4, nor where the shared expert is one more route."""
-    config = getattr(block.topk, "topk_config", None)
-    return (
-        config is not None
-        and config.use_grouped_topk
-        and config.correction_bias is not None
-        and config.num_shared_topk_slots == 0
-        and not config.apply_routed_scaling_factor_on_output
-    )
+_UNGROUPED = {"use_grouped_topk": False, "correction_bias": None}
+# Blocks that hand their router's output to the experts and to nothing else, and their usual rule.
+_BLOCKS = {
+    "sglang.srt.models.mixtral.MixtralMoE": _softmax,
+    "sglang.srt.models.qwen3_moe.Qwen3MoeSparseMoeBlock": _softmax,
+    "sglang.srt.models.llama4.Llama4MoE": _llama4,
+    "sglang.srt.models.deepseek_v2.DeepseekV2MoE": _deepseek_v3,
+    "sglang.srt.models.glm4_moe.Glm4MoeSparseMoeBlock": _deepseek_v3,
+}
 
 
 def _needs_sglang_router() -> bool:

@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import support
-from metashuffle_plugin.sglang import arguments
+from metashuffle_plugin.sglang import arguments, fields
 
 # By exact name, because a model's own subclass may add steps that we would skip.
 _METHODS = (
@@ -62,6 +62,17 @@ def block_refusal(block: torch.nn.Module) -> str | None:
     return None
 
 
+def weights_refusal(layer: FusedMoE) -> str | None:
+    """Why the loaded weights are not ones that we compute with, or None."""
+    try:
+        expert_weights(layer)
+        return fields.QUANTIZATION.refusal(quantization(layer).get_triton_quant_info(layer))
+    except NotImplementedError:  # ModelOpt shows what its kernel gets only in the call itself.
+        return None
+    except (TypeError, ValueError) as error:
+        return str(error)
+
+
 def quantization(layer: FusedMoE) -> Any:
     """The object that lays out the layer's weights, and holds its runner."""
     return layer.scheme or layer.quant_method
@@ -101,7 +112,7 @@ def _option_refusal(layer: FusedMoE) -> str | None:
     for option in ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit"):
         if (value := getattr(config, option)) is not None:
             return f"an activation with {option}={value} is not supported"
-    return None
+    return fields.RUNNER.refusal(config)
 
 
 def _activation_refusal(layer: FusedMoE) -> str | None:

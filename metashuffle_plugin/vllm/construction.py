@@ -10,7 +10,6 @@ from metashuffle_plugin.fallback import UnsupportedError, refuse_or_fall_back
 from metashuffle_plugin.vllm import hooks, routing, translation
 from metashuffle_plugin.vllm.experts import MetaShuffleExperts, MetaShuffleRoutedExperts
 
-_OURS = (MetaShuffleExperts, MetaShuffleRoutedExperts)
 _FORMATS = "its weights are in a format other than BF16, FP16 or FP8 with FP8 activations"
 
 
@@ -32,6 +31,12 @@ def build_layer(
     initialize()
 
 
+def take_over_routing(layer: RoutedExperts, router: object) -> None:
+    """Route from the logits if that changes no route. vLLM builds the experts after the load."""
+    if routing.can_replace(router, layer):
+        layer.quant_method.experts_cls = MetaShuffleRoutedExperts
+
+
 def _initialize_with_our_experts(
     layer: RoutedExperts, initialize: Callable[[], None]
 ) -> str | None:
@@ -40,9 +45,7 @@ def _initialize_with_our_experts(
     def choose(weight_key: QuantKey | None, activation_key: QuantKey | None) -> type:
         if reason := translation.refusal(layer, weight_key, activation_key):
             raise UnsupportedError(reason)
-        if routing.rule(layer) is None or routing.needs_vllm_router(layer.moe_config):
-            return MetaShuffleExperts
-        return MetaShuffleRoutedExperts
+        return MetaShuffleExperts
 
     try:
         with hooks.redirect_oracles(choose, schemes=MetaShuffleExperts):
@@ -57,7 +60,7 @@ def _initialize_with_our_experts(
 
     method = type(layer.quant_method)
     # Some formats pick a kernel without reading the backend's name.
-    if getattr(layer.quant_method, "experts_cls", None) not in _OURS:
+    if getattr(layer.quant_method, "experts_cls", None) is not MetaShuffleExperts:
         return f"vLLM loads it with {method.__name__}, which picks its own kernel"
     # A model's own method may hook further steps into the experts, which we would skip.
     if not method.__module__.startswith("vllm.model_executor.layers."):

@@ -1,7 +1,7 @@
 """Every replacement of a vLLM internal, beside the check that it still looks as expected.
 
 vLLM's own extension point, `Platform.get_moe_backends`, reaches FP8 layers only and would put us
-first under `--moe-backend auto`. So `register` guards three functions instead. A guard passes
+first under `--moe-backend auto`. So `register` guards four functions instead. A guard passes
 straight through unless the backend's name is ours. vLLM's kernel oracles are redirected only
 while one of our layers is being built.
 """
@@ -41,6 +41,7 @@ def register() -> None:
     _guard("vllm.config.speculative", "validate_moe_backend", _accept_our_name)
     _guard("vllm.config.kernel", "KernelConfig.set_platform_defaults", _check_version_first)
     _guard(f"{_MOE}.routed_experts", "RoutedExperts.__init__", _build_our_layers)
+    _guard(f"{_MOE}.runner.moe_runner", "MoERunner.__init__", _offer_to_route)
 
 
 def _accept_our_name(validate: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,6 +85,19 @@ def _build_our_layers(initialize: Callable[..., None]) -> Callable[..., None]:
         _log_through_vllm()
         name = args[0] if args else kwargs["layer_name"]
         return build_layer(layer, name, config, lambda: initialize(layer, *args, **kwargs))
+
+    return guarded
+
+
+def _offer_to_route(initialize: Callable[..., None]) -> Callable[..., None]:
+    """The runner is the first to see both a layer and its router."""
+
+    def guarded(runner: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(runner, *args, **kwargs)
+        if getattr(getattr(runner, "moe_config", None), "moe_backend", None) == NAME:
+            from metashuffle_plugin.vllm.construction import take_over_routing
+
+            take_over_routing(runner.routed_experts, runner.router)
 
     return guarded
 

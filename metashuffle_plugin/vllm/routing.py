@@ -6,8 +6,18 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 import metashuffle_kernels as ms
 from metashuffle_kernels.limits import MAX_GROUPS
-from metashuffle_plugin.vllm import ranks
+from metashuffle_plugin.hosts.fields import has_values, names
+from metashuffle_plugin.vllm import fields, ranks
 
+# By exact name, because a model's own router may claim a rule that it does not quite follow.
+_ROUTERS = (
+    "CPURouter",
+    "CustomRoutingRouter",
+    "FusedTopKBiasRouter",
+    "FusedTopKRouter",
+    "GroupedTopKRouter",
+)
+_RULE = set(fields.ROUTING_RULE.split())
 # The softmax rules, and whether each renormalises the chosen weights.
 _RENORMALIZES = {
     RoutingMethodType.Default: False,
@@ -18,7 +28,21 @@ _RENORMALIZES = {
 _BIASED = (RoutingMethodType.DeepSeekV3, RoutingMethodType.MiniMax2)
 
 
-def needs_vllm_router(config: FusedMoEConfig) -> bool:
+def can_replace(router: object, layer: RoutedExperts) -> bool:
+    """Whether all that `router` does for `layer` is to follow a rule that we implement."""
+    repeated = {name: getattr(router, name) for name in names(router) & _RULE}
+    return (
+        type(router).__name__ in _ROUTERS
+        and fields.cover(layer.moe_config)
+        and fields.ROUTER.cover(router)
+        and not fields.ROUTER.refusal(router)
+        and has_values(layer, **repeated)
+        and not _needs_vllm_router(layer.moe_config)
+        and rule(layer) is not None
+    )
+
+
+def _needs_vllm_router(config: FusedMoEConfig) -> bool:
     """Whether vLLM's router has more to do than to pick experts.
 
     It also maps ids to replicas, marks padding before rows leave the rank, and records the ids.

@@ -9,7 +9,8 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import support
-from metashuffle_plugin.vllm import ranks
+from metashuffle_plugin.fallback import UnsupportedError
+from metashuffle_plugin.vllm import fields, ranks
 
 # vLLM's names and ours. Its "relu2" has a gate, and ours has none.
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "relu2_no_mul": "relu2"}
@@ -27,6 +28,7 @@ def refusal(
         )
     return (
         _option_refusal(layer)
+        or fields.layer_refusal(config, weight_key, activation_key)
         or ranks.refusal(config)
         or support.refusal(
             experts=config.num_experts,
@@ -90,6 +92,10 @@ def _option_refusal(layer: RoutedExperts) -> str | None:
 
 def expert_weights(layer: RoutedExperts, quant: FusedMoEQuantConfig) -> ms.ExpertWeights:
     """The layer's own tensors, not copies: vLLM rewrites them on reloads and in load balancing."""
+    if reason := fields.weights_refusal(quant):  # It is too late to leave the layer to vLLM.
+        raise UnsupportedError(
+            f"MetaShuffle cannot serve {layer.layer_name}: {reason}. Select another MoE backend."
+        )
     block = quant.block_shape
     return ms.ExpertWeights(
         layer.w13_weight,

@@ -1,0 +1,1 @@
+"""What the adapters for vLLM, SGLang and Transformers share."""
