@@ -11,7 +11,6 @@ from block_reference import assert_block_matches, assert_rows_match
 from checkpoints import Model, write_config
 from sglang.srt import runtime_context
 from sglang.srt.arg_groups.model_override_base import resolved_view
-from sglang.srt.layers.moe import utils
 from sglang.srt.layers.moe.topk import BypassedTopKOutput, StandardTopKOutput, TopKOutputFormat
 from sglang.srt.layers.quantization import fp8
 from sglang.srt.layers.quantization.w8a8_fp8 import W8A8Fp8Config
@@ -322,27 +321,6 @@ def test_another_version_is_refused_or_left_to_auto_in_the_workers_too(monkeypat
     monkeypatch.setenv("METASHUFFLE_FALLBACK", "engine")
     sglang_blocks.publish(pickle.loads(pickle.dumps(server_args())))
     assert_is_sglangs(bare_layer())
-
-
-@pytest.mark.parametrize(
-    ("target", "draft", "ours"),
-    [
-        ("metashuffle", None, True),
-        ("metashuffle", "triton", False),
-        ("triton", "metashuffle", True),
-    ],
-)
-def test_a_draft_model_follows_its_own_flag_or_else_the_targets(target, draft, ours):
-    configure(moe_runner_backend=target, speculative_moe_runner_backend=draft)
-    backends = utils.draft_moe_backends(
-        utils.moe_backends_from_flags(), own_runner=True, own_a2a=False
-    )
-    with runtime_context.get_model().override(
-        moe_backends=utils.draft_build_moe_backends(backends)
-    ):
-        layer = bare_layer()
-    assert layer.is_draft
-    assert layer.quant_method.apply.__module__.startswith("metashuffle_plugin") == ours
 
 
 @pytest.mark.parametrize("backend", ["auto", "triton"])

@@ -3,8 +3,9 @@
 from typing import Any
 
 import sglang
-from sglang.srt.arg_groups.model_override_base import model_config_of
+from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
 from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.configs.model_config import ModelConfig
 
 from metashuffle_kernels import settings
 from metashuffle_plugin.fallback import refuse_or_fall_back
@@ -46,6 +47,34 @@ def check_format(server_args: Any) -> None:
         _decline(server_args, f"its weights are in the format {name}, and not in {FORMATS}")
 
 
+def check_draft(server_args: Any) -> None:
+    """A speculative draft has an all-to-all backend and a format of its own."""
+    options = resolved_view(server_args)
+    if (backend := options.speculative_moe_a2a_backend) not in (None, "none"):
+        reason = (
+            f"the all-to-all backend {backend} is not supported; drop "
+            "--speculative-moe-a2a-backend, or pass --speculative-moe-runner-backend auto"
+        )
+        refuse_or_fall_back("the draft model", reason, engine="SGLang")
+        setattr(server_args, hooks.DECLINED, (hooks.DRAFT,))
+    elif _draft_quantization(server_args) in _QUANTIZATIONS:
+        return
+    # A draft in another format may well be dense. If not, its layers are refused one by one.
+    declare_resolution(server_args, NAME, **{hooks.DRAFT: "auto"})
+
+
+def _draft_quantization(server_args: Any) -> str | None:
+    options = resolved_view(server_args)
+    if not (options.speculative_algorithm and options.speculative_draft_model_path):
+        return None
+    return ModelConfig.from_server_args(
+        server_args,
+        model_path=options.speculative_draft_model_path,
+        model_revision=options.speculative_draft_model_revision,
+        is_draft_model=True,
+    ).quantization
+
+
 def refusal(options: Any) -> str | None:
     """Why we cannot serve under these server arguments, raw or resolved, or None if we can."""
     if options.moe_a2a_backend not in (None, "none"):
@@ -66,7 +95,7 @@ def refusal(options: Any) -> str | None:
 def _decline(server_args: Any, reason: str) -> None:
     refuse_or_fall_back("this model", reason, engine="SGLang")
     _resolve_to(server_args, "auto")
-    setattr(server_args, hooks.DECLINED, True)
+    setattr(server_args, hooks.DECLINED, (hooks.TARGET, hooks.DRAFT))
 
 
 def _resolve_to(server_args: Any, runner: str) -> None:

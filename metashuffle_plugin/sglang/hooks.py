@@ -17,7 +17,7 @@ INSTALL_FIX = f"install sglang=={SUPPORTED_SERIES}.*, or a MetaShuffle release m
 
 # The arguments that name the runner of the served model, and of a speculative draft.
 TARGET, DRAFT = "moe_runner_backend", "speculative_moe_runner_backend"
-# Set on the `ServerArgs` record once the whole model has been left to SGLang.
+# Set on the `ServerArgs` record: those of the two whose model has been left to SGLang.
 DECLINED = "_metashuffle_declined"
 
 # Either of the first two guards alone puts every layer on our experts.
@@ -33,6 +33,7 @@ def register() -> None:
     # The first step of resolving the arguments, and the first that acts on the checkpoint's format.
     register_resolution_hook("validate_removed_options")(_check_options_first)
     register_resolution_hook("handle_model_specific_adjustments")(_check_format_first)
+    register_resolution_hook("handle_speculative_decoding")(_check_draft_after)
     _guard("sglang.srt.layers.moe.fused_moe_triton.layer", "FusedMoE.__init__", _adopt_layers)
     _guard("sglang.srt.model_executor.model_runner", "ModelRunner.load_model", _finish_models)
     fp8 = "sglang.srt.layers.quantization.fp8"
@@ -42,17 +43,21 @@ def register() -> None:
 
 def selections(server_args: Any) -> list[str]:
     """Which of TARGET and DRAFT name us."""
-    if getattr(server_args, DECLINED, False):
-        return []
-    return [field for field in (TARGET, DRAFT) if getattr(server_args, field, None) == NAME]
+    declined = getattr(server_args, DECLINED, ())
+    named = (field for field in (TARGET, DRAFT) if getattr(server_args, field, None) == NAME)
+    return [field for field in named if field not in declined]
 
 
 def _selected(*, draft: bool) -> bool:
     from sglang.srt.runtime_context import get_server_args
 
     server_args = get_server_args()
-    own_runner = draft and getattr(server_args, DRAFT, None) is not None
-    return (DRAFT if own_runner else TARGET) in selections(server_args)
+    return _serves_draft(server_args) if draft else TARGET in selections(server_args)
+
+
+def _serves_draft(server_args: Any) -> bool:
+    name = getattr(server_args, DRAFT, None) or getattr(server_args, TARGET, None)
+    return name == NAME and DRAFT not in getattr(server_args, DECLINED, ())
 
 
 def _check_options_first(server_args: Any, step: Callable[[Any], None]) -> None:
@@ -69,6 +74,14 @@ def _check_format_first(server_args: Any, step: Callable[[Any], None]) -> None:
 
         arguments.check_format(server_args)
     step(server_args)
+
+
+def _check_draft_after(server_args: Any, step: Callable[[Any], None]) -> None:
+    step(server_args)
+    if _serves_draft(server_args):
+        from metashuffle_plugin.sglang import arguments
+
+        arguments.check_draft(server_args)
 
 
 def _adopt_layers(initialize: Callable[..., None]) -> Callable[..., None]:

@@ -55,7 +55,9 @@ def _check_version_first(set_defaults: Callable[..., Any]) -> Callable[..., Any]
     """Runs when the engine's configuration is built, long before any weight is loaded."""
 
     def guarded(kernel_config: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(kernel_config, "moe_backend", None) == NAME:
+        draft_config = getattr(args[0], "speculative_config", None) if args else None
+        configs = (kernel_config, draft_config)
+        if ours := [config for config in configs if getattr(config, "moe_backend", None) == NAME]:
             import vllm
 
             from metashuffle_kernels import settings
@@ -66,7 +68,8 @@ def _check_version_first(set_defaults: Callable[..., Any]) -> Callable[..., Any]
             if not f"{vllm.__version__}.".startswith(f"{SUPPORTED_SERIES}."):
                 reason = f"vLLM {vllm.__version__} is not supported; {_INSTALL_FIX}"
                 refuse_or_fall_back("this model", reason, engine="vLLM")
-                kernel_config.moe_backend = "auto"
+                for config in ours:
+                    config.moe_backend = "auto"
         return set_defaults(kernel_config, *args, **kwargs)
 
     return guarded

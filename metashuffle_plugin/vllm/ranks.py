@@ -36,7 +36,7 @@ def refusal(config: FusedMoEConfig) -> str | None:
             f"{backend} cannot split {experts} experts evenly over {ranks} ranks; "
             f"pass --all2all-backend {_ALL_GATHER}"
         )
-    if (tokens := _received_tokens(config)) > MAX_TOKENS:
+    if (tokens := _received_tokens(config, _drafted_tokens())) > MAX_TOKENS:
         return (
             f"a batch can reach {tokens} tokens, and the limit is {MAX_TOKENS}; "
             "lower --max-num-batched-tokens"
@@ -71,10 +71,19 @@ def max_tokens(config: FusedMoEConfig) -> int:
     return min(2 * _received_tokens(config), MAX_TOKENS)
 
 
-def _received_tokens(config: FusedMoEConfig) -> int:
+def _drafted_tokens() -> int:
+    """A separate draft model runs one row more than its target for each request."""
+    engine = get_current_vllm_config()
+    draft = engine.speculative_config
+    separate = draft is not None and engine.model_config is draft.draft_model_config
+    return engine.scheduler_config.max_num_seqs if separate and draft.method == "draft_model" else 0
+
+
+def _received_tokens(config: FusedMoEConfig, drafted: int = 0) -> int:
+    tokens = config.max_num_tokens + drafted
     if _sends_to_owners(config):  # Without sequence parallelism, each TP rank sends its own copy.
-        return config.max_num_tokens * config.ep_size // config.sp_size
-    return config.max_num_tokens * config.dp_size * config.pcp_size
+        return tokens * config.ep_size // config.sp_size
+    return tokens * config.dp_size * config.pcp_size
 
 
 def _sends_to_owners(config: FusedMoEConfig) -> bool:
