@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 import triton
+import wrapt
 from vllm_probe import Probe
 
-from metashuffle_plugin.guard import guard
-from metashuffle_plugin.import_hook import when_imported
+from metashuffle_plugin.hosts.guard import guard
 
 FOLDER_VARIABLE = "METASHUFFLE_PROBE_FOLDER"
 
@@ -42,7 +42,9 @@ def allow_plain_cpu() -> None:
         return
 
     def replace(module: str, name: str, change) -> None:
-        when_imported(f"sglang.srt.{module}", lambda m: setattr(m, name, change(getattr(m, name))))
+        wrapt.when_imported(f"sglang.srt.{module}")(
+            lambda m: setattr(m, name, change(getattr(m, name)))
+        )
 
     def without_nccl(create):
         return lambda *args, **kwargs: create(*args, **kwargs | {"use_pynccl": False})

@@ -7,14 +7,15 @@ import functools
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.activations import SiLUActivation
 from transformers.integrations import moe
 
 import metashuffle_kernels as ms
-from metashuffle_kernels.limits import MAX_TOKENS
-from metashuffle_plugin.fallback import refuse_or_fall_back
-from metashuffle_plugin.guard import NAME
+from metashuffle_plugin.hosts.engines import NAME
+from metashuffle_plugin.hosts.fallback import refuse_or_fall_back
+from metashuffle_plugin.hosts.preparation import pieces
 
 __all__ = ["register"]
 
@@ -26,7 +27,7 @@ _LAYOUT = {
     "is_transposed": (False, "transposed weights"),
     "is_concatenated": (True, "interleaved gate and up rows"),
 }
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 @functools.cache
@@ -116,11 +117,8 @@ def _refusal(experts: torch.nn.Module) -> str | None:
 
 
 def _forward(
-    experts: Any,
-    hidden_states: torch.Tensor,
-    top_k_index: torch.Tensor,
-    top_k_weights: torch.Tensor,
-) -> torch.Tensor:
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
     if reason := _refusal(experts):
         refuse_or_fall_back(type(experts).__name__, reason, engine="Transformers")
         experts.config._experts_implementation = "eager"
@@ -141,20 +139,18 @@ class _Inference(torch.autograd.Function):
     """Makes a backward pass fail, where it would otherwise skip the experts without a word."""
 
     @staticmethod
-    def forward(*inputs: torch.Tensor) -> torch.Tensor:
-        x, topk_ids, topk_weights, w13, w2 = inputs
+    def forward(x: Tensor, ids: Tensor, scores: Tensor, w13: Tensor, w2: Tensor) -> Tensor:
         weights = ms.ExpertWeights(w13, w2)
-        if len(x) <= MAX_TOKENS:
-            return ms.experts(x, topk_ids, topk_weights, weights)
-        pieces = zip(*(rows.split(MAX_TOKENS) for rows in (x, topk_ids, topk_weights)), strict=True)
-        return torch.cat([ms.experts(rows, ids, scores, weights) for rows, ids, scores in pieces])
+        calls = pieces(x=x, topk_ids=ids, topk_weights=scores)
+        outputs = [ms.experts(**rows, weights=weights) for rows in calls]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         """There is nothing to save."""
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
         raise NotImplementedError(
             "MetaShuffle has no backward pass. To train, call "
             "model.set_experts_implementation('grouped_mm')"

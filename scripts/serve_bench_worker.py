@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-
-from metashuffle_plugin.import_hook import when_imported
+import wrapt
 
 SETS_VARIABLE = "SERVE_BENCH_EXPERT_SETS"
 FP8_SPREAD = 64.0
@@ -105,4 +104,4 @@ def _share_experts(module: Any) -> None:
 
 
 if SETS_VARIABLE in os.environ:
-    when_imported("vllm.model_executor.layers.fused_moe.routed_experts", _share_experts)
+    wrapt.when_imported("vllm.model_executor.layers.fused_moe.routed_experts")(_share_experts)

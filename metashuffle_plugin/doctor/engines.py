@@ -8,9 +8,7 @@ from typing import NamedTuple
 
 from metashuffle_plugin.doctor.finding import Finding
 from metashuffle_plugin.doctor.system import installed, series
-from metashuffle_plugin.guard import NAME
-from metashuffle_plugin.sglang import hooks as sglang_hooks
-from metashuffle_plugin.vllm import hooks as vllm_hooks
+from metashuffle_plugin.hosts.engines import NAME, SGLANG, VLLM
 
 _TIMEOUT_SECONDS = 180
 
@@ -45,7 +43,7 @@ from vllm.plugins import load_general_plugins
 load_general_plugins()
 from vllm.config.kernel import KernelConfig
 KernelConfig(moe_backend={NAME!r})
-from metashuffle_plugin.vllm.hooks import changed_internal
+from metashuffle_plugin.vllm.oracles import changed_internal
 raise SystemExit(changed_internal())
 """
 _SGLANG_PROBE = f"""
@@ -58,7 +56,7 @@ raise SystemExit(None if {NAME!r} in names else "its MoE runners do not include 
 ENGINES = (
     Engine(
         name="vLLM",
-        supported=_only(vllm_hooks.SUPPORTED_SERIES),
+        supported=_only(VLLM.series),
         usage=f"--moe-backend {NAME}",
         probe=_VLLM_PROBE,
         group="vllm.general_plugins",
@@ -66,7 +64,7 @@ ENGINES = (
     ),
     Engine(
         name="SGLang",
-        supported=_only(sglang_hooks.SUPPORTED_SERIES),
+        supported=_only(SGLANG.series),
         usage=f"--moe-runner-backend {NAME}",
         probe=_SGLANG_PROBE,
         group="sglang.srt.plugins",

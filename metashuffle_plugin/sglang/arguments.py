@@ -8,14 +8,10 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.configs.model_config import ModelConfig
 
 from metashuffle_kernels import settings
-from metashuffle_plugin.fallback import refuse_or_fall_back
-from metashuffle_plugin.guard import NAME
-from metashuffle_plugin.sglang import hooks
-
-FORMATS = "BF16, FP16 or FP8 with FP8 activations"
-
-# The values of `--quantization` under which experts can be in one of FORMATS.
-_QUANTIZATIONS = (None, "fp8", "w8a8_fp8", "compressed-tensors", "modelopt", "modelopt_fp8")
+from metashuffle_plugin.hosts.engines import NAME, SGLANG
+from metashuffle_plugin.hosts.fallback import refuse_or_fall_back
+from metashuffle_plugin.sglang import formats
+from metashuffle_plugin.sglang.selection import DECLINED, DRAFT, TARGET, selections
 
 # Options under which SGLang runs experts past its MoE layer, or moves their weights between calls.
 _UNSUPPORTED = {
@@ -33,9 +29,7 @@ def accept(server_args: Any) -> None:
     """Have SGLang build `triton` layers for us, unless the arguments rule us out."""
     settings.fallback_to_engine()  # A bad value raises now, whether it is needed or not.
     settings.forced_provider()
-    if not f"{sglang.__version__}.".startswith(f"{hooks.SUPPORTED_SERIES}."):
-        _decline(server_args, f"SGLang {sglang.__version__} is not supported; {hooks.INSTALL_FIX}")
-    elif reason := refusal(server_args):
+    if reason := SGLANG.refusal(sglang.__version__) or refusal(server_args):
         _decline(server_args, reason)
     else:
         _resolve_to(server_args, "triton")
@@ -43,8 +37,8 @@ def accept(server_args: Any) -> None:
 
 def check_format(server_args: Any) -> None:
     """Other formats need a runner that SGLang picks only under `auto`, so they are judged here."""
-    if (name := model_config_of(server_args).quantization) not in _QUANTIZATIONS:
-        _decline(server_args, f"its weights are in the format {name}, and not in {FORMATS}")
+    if (name := model_config_of(server_args).quantization) not in formats.QUANTIZATIONS:
+        _decline(server_args, f"its weights are in the format {name}, and not in {formats.NAMES}")
 
 
 def check_draft(server_args: Any) -> None:
@@ -56,11 +50,11 @@ def check_draft(server_args: Any) -> None:
             "--speculative-moe-a2a-backend, or pass --speculative-moe-runner-backend auto"
         )
         refuse_or_fall_back("the draft model", reason, engine="SGLang")
-        setattr(server_args, hooks.DECLINED, (hooks.DRAFT,))
-    elif _draft_quantization(server_args) in _QUANTIZATIONS:
+        setattr(server_args, DECLINED, (DRAFT,))
+    elif _draft_quantization(server_args) in formats.QUANTIZATIONS:
         return
     # A draft in another format may well be dense. If not, its layers are refused one by one.
-    declare_resolution(server_args, NAME, **{hooks.DRAFT: "auto"})
+    declare_resolution(server_args, NAME, **{DRAFT: "auto"})
 
 
 def _draft_quantization(server_args: Any) -> str | None:
@@ -95,11 +89,11 @@ def refusal(options: Any) -> str | None:
 def _decline(server_args: Any, reason: str) -> None:
     refuse_or_fall_back("this model", reason, engine="SGLang")
     _resolve_to(server_args, "auto")
-    setattr(server_args, hooks.DECLINED, (hooks.TARGET, hooks.DRAFT))
+    setattr(server_args, DECLINED, (TARGET, DRAFT))
 
 
 def _resolve_to(server_args: Any, runner: str) -> None:
-    fields: dict[str, object] = dict.fromkeys(hooks.selections(server_args), runner)
-    if hooks.TARGET in fields:
+    fields: dict[str, object] = dict.fromkeys(selections(server_args), runner)
+    if TARGET in fields:
         fields["_moe_runner_backend_explicitly_set"] = runner != "auto"
     declare_resolution(server_args, NAME, **fields)

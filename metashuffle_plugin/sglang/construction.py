@@ -9,7 +9,7 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
 from sglang.srt.runtime_context import get_parallel
 
-from metashuffle_plugin.fallback import refuse_or_fall_back
+from metashuffle_plugin.hosts.fallback import refuse_or_fall_back
 from metashuffle_plugin.sglang import routing, translation
 from metashuffle_plugin.sglang.experts import Experts
 

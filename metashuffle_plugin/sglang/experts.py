@@ -11,9 +11,8 @@ from sglang.srt.layers.moe.topk import BypassedTopKOutput
 from sglang.srt.runtime_context import get_parallel
 
 import metashuffle_kernels as ms
-from metashuffle_kernels.limits import MAX_TOKENS
-from metashuffle_plugin.preparation import LayerCache, warm_up_for_fp8_rows
-from metashuffle_plugin.sglang import routing, translation
+from metashuffle_plugin.hosts.preparation import LayerCache, pieces, warm_up_for_fp8_rows
+from metashuffle_plugin.sglang import formats, routing, translation
 
 # The columns that share a scale, in rows that SGLang quantises.
 _FP8_GROUP = 128
@@ -65,19 +64,17 @@ class Experts:
             run = self._layer().experts
             rows.update(topk_ids=routes.topk_ids, topk_weights=routes.topk_weights)
 
-        if len(x) <= MAX_TOKENS:
-            run(**rows)
-        else:  # Without chunked prefill, only the context length bounds a batch.
-            for start in range(0, len(x), MAX_TOKENS):
-                run(**{name: tensor[start : start + MAX_TOKENS] for name, tensor in rows.items()})
+        # Without chunked prefill, only the context length bounds a batch.
+        for piece in pieces(**rows):
+            run(**piece)
         return StandardCombineInput(out)
 
     def _layer(self) -> ms.MoELayer:
-        return self._cache.get(*translation.tensors(self._owner))
+        return self._cache.get(*formats.tensors(self._owner).values())
 
     def _prepare(self) -> ms.MoELayer:
         return ms.MoELayer(
-            translation.expert_weights(self._owner),
+            formats.expert_weights(self._owner),
             self._router.rule,
             dtype=self._owner.params_dtype,
             router_dtype=self._router.dtype,

@@ -10,18 +10,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from metashuffle_plugin.guard import NAME, guard
-
-SUPPORTED_SERIES = "1.0"
-INSTALL_FIX = f"install sglang=={SUPPORTED_SERIES}.*, or a MetaShuffle release made for your SGLang"
-
-# The arguments that name the runner of the served model, and of a speculative draft.
-TARGET, DRAFT = "moe_runner_backend", "speculative_moe_runner_backend"
-# Set on the `ServerArgs` record: those of the two whose model has been left to SGLang.
-DECLINED = "_metashuffle_declined"
+from metashuffle_plugin.hosts.engines import NAME, SGLANG
+from metashuffle_plugin.hosts.guard import guard
+from metashuffle_plugin.sglang.selection import TARGET, selected, selections, serves_draft
 
 # Either of the first two guards alone puts every layer on our experts.
-_guard = functools.partial(guard, engine="SGLang", fix=INSTALL_FIX)
+_guard = functools.partial(guard, engine=SGLANG.name, fix=SGLANG.install_fix)
 
 
 @functools.cache
@@ -39,25 +33,6 @@ def register() -> None:
     fp8 = "sglang.srt.layers.quantization.fp8"
     _guard(fp8, "Fp8MoEMethod._tp_weight_block_sizes", _refine_blocks_alike)
     add_moe_runner_backend_choices([NAME])
-
-
-def selections(server_args: Any) -> list[str]:
-    """Which of TARGET and DRAFT name us."""
-    declined = getattr(server_args, DECLINED, ())
-    named = (field for field in (TARGET, DRAFT) if getattr(server_args, field, None) == NAME)
-    return [field for field in named if field not in declined]
-
-
-def _selected(*, draft: bool) -> bool:
-    from sglang.srt.runtime_context import get_server_args
-
-    server_args = get_server_args()
-    return _serves_draft(server_args) if draft else TARGET in selections(server_args)
-
-
-def _serves_draft(server_args: Any) -> bool:
-    name = getattr(server_args, DRAFT, None) or getattr(server_args, TARGET, None)
-    return name == NAME and DRAFT not in getattr(server_args, DECLINED, ())
 
 
 def _check_options_first(server_args: Any, step: Callable[[Any], None]) -> None:
@@ -78,7 +53,7 @@ def _check_format_first(server_args: Any, step: Callable[[Any], None]) -> None:
 
 def _check_draft_after(server_args: Any, step: Callable[[Any], None]) -> None:
     step(server_args)
-    if _serves_draft(server_args):
+    if serves_draft(server_args):
         from metashuffle_plugin.sglang import arguments
 
         arguments.check_draft(server_args)
@@ -87,7 +62,7 @@ def _check_draft_after(server_args: Any, step: Callable[[Any], None]) -> None:
 def _adopt_layers(initialize: Callable[..., None]) -> Callable[..., None]:
     def guarded(layer: Any, *args: Any, **kwargs: Any) -> None:
         initialize(layer, *args, **kwargs)
-        if _selected(draft=getattr(layer, "is_draft", False)):
+        if selected(draft=getattr(layer, "is_draft", False)):
             from metashuffle_plugin.sglang.construction import adopt
 
             adopt(layer)
@@ -103,7 +78,7 @@ def _refine_blocks_alike(block_sizes: Callable[..., Any]) -> Callable[..., Any]:
 
     def guarded(method: Any, *args: Any, **kwargs: Any) -> Any:
         up, down = block_sizes(method, *args, **kwargs)
-        if down is not None and _selected(draft=getattr(kwargs.get("layer"), "is_draft", False)):
+        if down is not None and selected(draft=getattr(kwargs.get("layer"), "is_draft", False)):
             up = down = [up[0], down[1]]
         return up, down
 
@@ -114,7 +89,7 @@ def _finish_models(load_model: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(runner: Any, *args: Any, **kwargs: Any) -> Any:
         result = load_model(runner, *args, **kwargs)
         draft = getattr(runner, "is_draft_worker", False)
-        if _selected(draft=draft):
+        if selected(draft=draft):
             from metashuffle_plugin.sglang.construction import finish
 
             finish(runner.model, draft=draft)

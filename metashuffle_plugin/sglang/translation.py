@@ -1,7 +1,5 @@
 """SGLang's description of a MoE layer, put into the terms of `metashuffle_kernels`."""
 
-from typing import Any
-
 import torch
 from sglang.srt.arg_groups.model_override_base import resolved_view
 from sglang.srt.environ import envs
@@ -10,24 +8,13 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import support
-from metashuffle_plugin.sglang import arguments, fields
-
-# By exact name, because a model's own subclass may add steps that we would skip.
-_METHODS = (
-    "UnquantizedFusedMoEMethod",
-    "Fp8MoEMethod",
-    "W8A8FP8MoEMethod",
-    "ModelOptFp8MoEMethod",
-    "CompressedTensorsW8A8Fp8MoE",
-)
+from metashuffle_plugin.sglang import arguments, fields, formats
 
 # Models that build SGLang's MoE layer and, for some batches, pass its weights to another kernel.
 _BYPASSING_MODELS = (
     "sglang.srt.models.beam",
     "sglang.srt.models.inkling",
 )
-
-Tensors = tuple[torch.Tensor | None, ...]
 
 
 def refusal(layer: FusedMoE) -> str | None:
@@ -46,7 +33,7 @@ def refusal(layer: FusedMoE) -> str | None:
             device=layer.w2_weight.device,
             activation=layer.moe_runner_config.activation,
             limit=layer.moe_runner_config.swiglu_limit,
-            block_shape=_block_shape(layer),
+            block_shape=formats.block_shape(layer),
             static_scales=getattr(layer, "w2_input_scale", None) is not None,
             biased=bool(layer.with_bias),
             batch_invariant=batch_invariant(),
@@ -65,32 +52,27 @@ def block_refusal(block: torch.nn.Module) -> str | None:
 def weights_refusal(layer: FusedMoE) -> str | None:
     """Why the loaded weights are not ones that we compute with, or None."""
     try:
-        expert_weights(layer)
-        return fields.QUANTIZATION.refusal(quantization(layer).get_triton_quant_info(layer))
+        formats.expert_weights(layer)
+        return fields.QUANTIZATION.refusal(formats.method(layer).get_triton_quant_info(layer))
     except NotImplementedError:  # ModelOpt shows what its kernel gets only in the call itself.
         return None
     except (TypeError, ValueError) as error:
         return str(error)
 
 
-def quantization(layer: FusedMoE) -> Any:
-    """The object that lays out the layer's weights, and holds its runner."""
-    return layer.scheme or layer.quant_method
-
-
 def _method_refusal(layer: FusedMoE) -> str | None:
-    method = quantization(layer)
+    method = formats.method(layer)
     if type(layer) is not FusedMoE:
         return f"the model runs its experts through its own {type(layer).__name__}"
-    if type(method).__name__ not in _METHODS:
-        return f"SGLang loads it with {type(method).__name__}, and not as {arguments.FORMATS}"
+    if type(method).__name__ not in formats.FORMATS:
+        return f"SGLang loads it with {type(method).__name__}, and not as {formats.NAMES}"
     if getattr(method, "use_mxfp8", False) or getattr(method, "is_fp4_expert", False):
-        return f"its weights are in MXFP8 or FP4, and not in {arguments.FORMATS}"
+        return f"its weights are in MXFP8 or FP4, and not in {formats.NAMES}"
     if layer.runner_backend is None or not layer.runner_backend.is_triton():
         return "SGLang lays out its weights for a kernel that it picks by itself"
     if getattr(method, "w13_swiglu_interleaved", False):
         return "its gate and up rows are interleaved; unset SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED"
-    block, width = _block_shape(layer), layer.intermediate_size_per_partition
+    block, width = formats.block_shape(layer), layer.intermediate_size_per_partition
     if block is not None and width % block[0]:
         return (
             f"the model keeps one FP8 scale block across the gate and up rows of a shard of {width}"
@@ -104,7 +86,7 @@ def _option_refusal(layer: FusedMoE) -> str | None:
     if layer.top_k is None:
         return "the model does not declare its top-k"
     if layer.with_bias and not hasattr(layer, "w2_weight_bias"):
-        return f"{type(quantization(layer)).__name__} does not load the experts' biases"
+        return f"{type(formats.method(layer)).__name__} does not load the experts' biases"
     if config.apply_router_weight_on_input and config.routed_scaling_factor not in (None, 1):
         return "a scaling factor on the output, with routing weights on the input, is not supported"
     if config.no_combine or config.no_combine_rows:
@@ -125,35 +107,10 @@ def _activation_refusal(layer: FusedMoE) -> str | None:
     return None
 
 
-def tensors(layer: FusedMoE) -> Tensors:
-    """The layer's own tensors, not copies: SGLang rewrites them on reloads and in rebalancing."""
-    scale = "weight_scale_inv" if hasattr(layer, "w2_weight_scale_inv") else "weight_scale"
-    kinds = ("weight", scale, "input_scale", "weight_bias")
-    return tuple(
-        getattr(layer, f"{matrix}_{kind}", None) for kind in kinds for matrix in ("w13", "w2")
-    )
-
-
-def expert_weights(layer: FusedMoE) -> ms.ExpertWeights:
-    _, _, w13_scale, w2_scale, input_scale, intermediate_scale, w13_bias, w2_bias = tensors(layer)
-    return ms.ExpertWeights(
-        layer.w13_weight,
-        layer.w2_weight,
-        w13_scale,
-        w2_scale,
-        block_shape=_block_shape(layer),
-        input_scale=input_scale,
-        intermediate_scale=intermediate_scale,
-        gated=layer.moe_runner_config.is_gated,
-        w13_bias=w13_bias,
-        w2_bias=w2_bias,
-    )
-
-
 def may_get_fp8_rows(layer: FusedMoE) -> bool:
     """Whether the model may quantise the experts' input itself, once or to send it as FP8."""
     asked = envs.SGLANG_OPT_MOE_QUANT_ONCE.get() or get_parallel().enable_prefill_cp
-    return bool(asked) and _block_shape(layer) is not None
+    return bool(asked) and formats.block_shape(layer) is not None
 
 
 def activation(layer: FusedMoE) -> ms.Activation:
@@ -163,8 +120,3 @@ def activation(layer: FusedMoE) -> ms.Activation:
 
 def batch_invariant() -> bool:
     return bool(get_exec().deterministic.enable_deterministic_inference)
-
-
-def _block_shape(layer: FusedMoE) -> tuple[int, int] | None:
-    block = getattr(quantization(layer), "weight_block_size", None)
-    return None if block is None else (block[0], block[1])

@@ -6,11 +6,9 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
 
-from metashuffle_plugin.fallback import UnsupportedError, refuse_or_fall_back
-from metashuffle_plugin.vllm import hooks, routing, translation
+from metashuffle_plugin.hosts.fallback import UnsupportedError, refuse_or_fall_back
+from metashuffle_plugin.vllm import formats, oracles, routing, translation
 from metashuffle_plugin.vllm.experts import MetaShuffleExperts, MetaShuffleRoutedExperts
-
-_FORMATS = "its weights are in a format other than BF16, FP16 or FP8 with FP8 activations"
 
 
 def build_layer(
@@ -18,7 +16,7 @@ def build_layer(
 ) -> None:
     """Run `initialize`, which is vLLM's constructor for `layer`, with our experts on offer."""
     before = [(target, dict(vars(target))) for target in (layer, config)]
-    reason = hooks.changed_internal() or _initialize_with_our_experts(layer, initialize)
+    reason = oracles.changed_internal() or _initialize_with_our_experts(layer, initialize)
     if reason is None:
         return
     refuse_or_fall_back(name, reason, engine="vLLM")
@@ -42,13 +40,13 @@ def _initialize_with_our_experts(
 ) -> str | None:
     """Return None if the layer now runs on our experts, or else the reason why it does not."""
 
-    def choose(weight_key: QuantKey | None, activation_key: QuantKey | None) -> type:
+    def admit(weight_key: QuantKey | None, activation_key: QuantKey | None) -> None:
         if reason := translation.refusal(layer, weight_key, activation_key):
             raise UnsupportedError(reason)
-        return MetaShuffleExperts
+        layer.metashuffle_weights = formats.find(weight_key, activation_key)
 
     try:
-        with hooks.redirect_oracles(choose, schemes=MetaShuffleExperts):
+        with oracles.redirect(MetaShuffleExperts, admit):
             initialize()
     except UnsupportedError as error:
         return str(error)
@@ -56,7 +54,7 @@ def _initialize_with_our_experts(
         # The oracles of the other formats reject every backend that they do not know.
         if hasattr(layer, "quant_method") or "backend" not in str(error):
             raise
-        return f'{_FORMATS} (vLLM says: "{error}")'
+        return f'its weights are in a format other than {formats.NAMES} (vLLM says: "{error}")'
 
     method = type(layer.quant_method)
     # Some formats pick a kernel without reading the backend's name.

@@ -13,8 +13,8 @@ from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padd
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 import metashuffle_kernels as ms
-from metashuffle_plugin.preparation import LayerCache, warm_up_for_fp8_rows
-from metashuffle_plugin.vllm import ranks, routing, translation
+from metashuffle_plugin.hosts.preparation import LayerCache, warm_up_for_fp8_rows
+from metashuffle_plugin.vllm import formats, ranks, routing, translation
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class _Experts(mk.FusedMoEExperts):
     _supports_routing_method = staticmethod(_accept)
     _supports_router_logits_dtype = staticmethod(_accept)
     _supports_batch_invariance = staticmethod(_accept)
-    _supports_quant_scheme = staticmethod(translation.is_supported_scheme)
+    _supports_quant_scheme = staticmethod(lambda *keys: formats.find(*keys) is not None)
 
     _owner: RoutedExperts
     _routing: ms.Routing

@@ -1,4 +1,4 @@
-"""Every replacement of a vLLM internal, beside the check that it still looks as expected.
+"""Every point at which we attach to vLLM.
 
 vLLM's own extension point, `Platform.get_moe_backends`, reaches FP8 layers only and would put us
 first under `--moe-backend auto`. So `register` guards four functions instead. A guard passes
@@ -6,32 +6,17 @@ straight through unless the backend's name is ours. vLLM's kernel oracles are re
 while one of our layers is being built.
 """
 
-import contextlib
 import functools
-import importlib
-import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from metashuffle_plugin.guard import NAME, guard
-
-SUPPORTED_SERIES = "0.35"
+from metashuffle_plugin.hosts.engines import NAME, VLLM
+from metashuffle_plugin.hosts.guard import guard
 
 _MOE = "vllm.model_executor.layers.fused_moe"
-_INSTALL_FIX = f"install vllm=={SUPPORTED_SERIES}.*, or a MetaShuffle release made for your vLLM"
-
-# What `redirect_oracles` replaces or calls: module, attribute, and its leading parameters.
-_EXPECTED = (
-    (f"{_MOE}.unquantized_fused_moe_method", "select_unquantized_moe_backend", ("moe_config",)),
-    (f"{_MOE}.oracle.fp8", "Fp8MoEKernelOracle.select_oot_backend", ("self",)),
-    (f"{_MOE}.oracle.fp8", "Fp8MoEKernelOracle.get_oot_backends", ()),
-    (f"{_MOE}.oracle.base", "MoEKernelOracle.maybe_skip_for_requantization_source", ()),
-    (f"{_MOE}.oracle.base", "MoEKernelOracle.return_or_raise", ("self", "backend")),
-)
-
 # Where a guard cannot be installed, vLLM rejects our name by itself.
-_guard = functools.partial(guard, engine="vLLM", fix=_INSTALL_FIX)
+_guard = functools.partial(guard, engine=VLLM.name, fix=VLLM.install_fix)
 
 
 @functools.cache
@@ -56,17 +41,16 @@ def _check_version_first(set_defaults: Callable[..., Any]) -> Callable[..., Any]
 
     def guarded(kernel_config: Any, *args: Any, **kwargs: Any) -> Any:
         draft_config = getattr(args[0], "speculative_config", None) if args else None
-        configs = (kernel_config, draft_config)
+        configs: tuple[Any, ...] = (kernel_config, draft_config)
         if ours := [config for config in configs if getattr(config, "moe_backend", None) == NAME]:
             import vllm
 
             from metashuffle_kernels import settings
-            from metashuffle_plugin.fallback import refuse_or_fall_back
+            from metashuffle_plugin.hosts.fallback import refuse_or_fall_back
 
             _log_through_vllm()
             settings.fallback_to_engine()  # A bad value raises now, whether it is needed or not.
-            if not f"{vllm.__version__}.".startswith(f"{SUPPORTED_SERIES}."):
-                reason = f"vLLM {vllm.__version__} is not supported; {_INSTALL_FIX}"
+            if reason := VLLM.refusal(vllm.__version__):
                 refuse_or_fall_back("this model", reason, engine="vLLM")
                 for config in ours:
                     config.moe_backend = "auto"
@@ -111,66 +95,3 @@ def _log_through_vllm() -> None:
         ours = logging.getLogger(name)
         ours.parent = logging.getLogger("vllm")
         ours.setLevel(ours.level)  # Drops the cached effective level.
-
-
-def changed_internal() -> str | None:
-    """Why the oracles of this vLLM cannot be redirected, or None if they can."""
-    for module_name, path, expected in _EXPECTED:
-        try:
-            target: Any = importlib.import_module(module_name)
-            found = tuple(
-                inspect.signature(functools.reduce(getattr, path.split("."), target)).parameters
-            )
-        except (ImportError, AttributeError):
-            return f"this build of vLLM has no {module_name}.{path}; {_INSTALL_FIX}"
-        if found[: len(expected)] != expected:
-            return f"this build of vLLM has changed {module_name}.{path}; {_INSTALL_FIX}"
-    return None
-
-
-@contextlib.contextmanager
-def redirect_oracles(choose: Callable[[Any, Any], type], schemes: type) -> Iterator[None]:
-    """Have vLLM's unquantized and FP8 oracles answer with our experts, for one layer.
-
-    Args:
-        choose: gives the experts class for a weight and an activation `QuantKey`, or raises.
-        schemes: the experts class that vLLM may ask beforehand which FP8 block sizes we take.
-    """
-    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
-    from vllm.model_executor.layers.fused_moe.oracle import fp8, unquantized
-
-    def answer(oracle: Any, backend: Any) -> Any:
-        experts = choose(oracle.weight_key, oracle.activation_key)
-        return oracle.return_or_raise(backend, kernel_classes=[experts], backend_name=NAME)
-
-    def select_unquantized(moe_config: Any) -> Any:
-        oracle = unquantized.UnquantizedMoEKernelOracle(moe_config)
-        # TRITON keeps the checkpoint's weight layout. With OOT, vLLM would build no kernel.
-        return oracle.maybe_skip_for_requantization_source() or answer(
-            oracle, unquantized.UnquantizedMoeBackend.TRITON
-        )
-
-    def select_fp8(oracle: Any) -> Any:
-        return answer(oracle, fp8.Fp8MoeBackend.OOT)
-
-    with (
-        _replaced(method, "select_unquantized_moe_backend", select_unquantized),
-        _replaced(fp8.Fp8MoEKernelOracle, "select_oot_backend", select_fp8),
-        _replaced(
-            fp8.Fp8MoEKernelOracle, "get_oot_backends", staticmethod(lambda: {NAME: schemes})
-        ),
-    ):
-        yield
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    own = vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if own is None:
-            delattr(owner, name)  # It was inherited.
-        else:
-            setattr(owner, name, own)

@@ -9,8 +9,8 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import support
-from metashuffle_plugin.fallback import UnsupportedError
-from metashuffle_plugin.vllm import fields, ranks
+from metashuffle_plugin.hosts.fallback import UnsupportedError
+from metashuffle_plugin.vllm import fields, formats, ranks
 
 # vLLM's names and ours. Its "relu2" has a gate, and ours has none.
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "relu2_no_mul": "relu2"}
@@ -21,7 +21,7 @@ def refusal(
 ) -> str | None:
     """Why we cannot serve `layer`, whose weights need not exist yet, or None if we can."""
     config = layer.moe_config
-    if not is_supported_scheme(weight_key, activation_key):
+    if formats.find(weight_key, activation_key) is None:
         return (
             f"it has {weight_key} weights and {activation_key} activations, "
             "and FP8 must be e4m3 on both sides, with float32 scales"
@@ -45,19 +45,6 @@ def refusal(
             biased=config.has_bias,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
         )
-    )
-
-
-def is_supported_scheme(weight_key: QuantKey | None, activation_key: QuantKey | None) -> bool:
-    """Whether weights and activations are both unquantized, or both plain FP8."""
-    keys = (weight_key, activation_key)
-    return keys == (None, None) or all(
-        key is not None
-        and key.dtype == torch.float8_e4m3fn
-        and key.scale.dtype == torch.float32
-        and key.scale2 is None
-        and key.symmetric
-        for key in keys
     )
 
 
@@ -91,24 +78,11 @@ def _option_refusal(layer: RoutedExperts) -> str | None:
 
 
 def expert_weights(layer: RoutedExperts, quant: FusedMoEQuantConfig) -> ms.ExpertWeights:
-    """The layer's own tensors, not copies: vLLM rewrites them on reloads and in load balancing."""
     if reason := fields.weights_refusal(quant):  # It is too late to leave the layer to vLLM.
         raise UnsupportedError(
             f"MetaShuffle cannot serve {layer.layer_name}: {reason}. Select another MoE backend."
         )
-    block = quant.block_shape
-    return ms.ExpertWeights(
-        layer.w13_weight,
-        layer.w2_weight,
-        quant.w1_scale,
-        quant.w2_scale,
-        block_shape=None if block is None else (block[0], block[1]),
-        input_scale=quant.a1_scale,
-        intermediate_scale=quant.a2_scale,
-        gated=layer.moe_config.is_act_and_mul,
-        w13_bias=quant.w1_bias,
-        w2_bias=quant.w2_bias,  # Under TP, vLLM loads it on the first rank and zeros on the rest.
-    )
+    return layer.metashuffle_weights(layer, quant)
 
 
 def activation(config: FusedMoEConfig) -> ms.Activation:

@@ -1,11 +1,12 @@
-"""How both engines' adapters keep a prepared layer, and warm it up."""
+"""How the adapters keep a prepared layer, warm it up, and feed it."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 import metashuffle_kernels as ms
-from metashuffle_kernels.limits import FP8
+from metashuffle_kernels.limits import FP8, MAX_TOKENS
 
 
 class LayerCache:
@@ -21,6 +22,14 @@ class LayerCache:
         if self.layer is None or any(new is not old for new, old in pairs):
             self.layer, self._tensors = self._build(), tensors
         return self.layer
+
+
+def pieces(**rows: torch.Tensor) -> list[dict[str, Any]]:
+    """The arguments of a call, each [T, ...], as calls that stay within the layer's limit."""
+    if len(rows["x"]) <= MAX_TOKENS:
+        return [rows]
+    starts = range(0, len(rows["x"]), MAX_TOKENS)
+    return [{name: t[start : start + MAX_TOKENS] for name, t in rows.items()} for start in starts]
 
 
 def warm_up_for_fp8_rows(

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from metashuffle_plugin.import_hook import when_imported
+import wrapt
 
-NAME = "metashuffle"
+from metashuffle_plugin.hosts.engines import NAME
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +22,7 @@ def guard(
     Never raises. A failure is explained to those who asked for us, and to no one else.
     """
 
+    @wrapt.when_imported(module_name)
     def install(module: ModuleType) -> None:
         *parents, attribute = path.split(".")
         try:
@@ -32,5 +33,3 @@ def guard(
             asked = any(argument.lower().split("=")[-1] == NAME for argument in sys.argv[1:])
             level = logging.ERROR if asked else logging.DEBUG
             logger.log(level, "MetaShuffle cannot attach to %s (%s): %s.", engine, error, fix)
-
-    when_imported(module_name, install)
