@@ -43,6 +43,7 @@ class Model:
     context: int = 2048
     attention_chunk: int | None = 8192  # Llama 4 only. With None, vLLM can capture full graphs.
     seed: int = 0
+    draft: bool = False  # GLM only: one more layer, for multi-token prediction.
 
     @property
     def has_shared_expert(self) -> bool:
@@ -69,8 +70,11 @@ def write_checkpoint(model: Model, folder: Path, device: str = "cpu") -> Path:
     }
     files = _save(ends, folder / "ends.safetensors")
     for layer in range(model.layers):
-        tensors = _dense_tensors(model, layer, device) | _routed_tensors(model, layer, device)
+        routed = _routed_tensors(model, layer, expert_weights(model, layer, device))
+        tensors = _dense_tensors(model, layer, device) | routed
         files |= _save(tensors, folder / f"layer-{layer}.safetensors")
+    if model.draft:
+        files |= _save(_draft_tensors(model, device), folder / "draft.safetensors")
     index = {"metadata": {}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder
@@ -174,6 +178,7 @@ def _family_config(model: Model) -> dict:
         return grouped | {
             "architectures": ["Glm4MoeForCausalLM"],
             "model_type": "glm4_moe",
+            "num_nextn_predict_layers": int(model.draft),
             "head_dim": HEAD_DIM,
         }
     raise ValueError(f"unknown family {model.family!r}")
@@ -269,9 +274,28 @@ def _dense_tensors(model: Model, layer: int, device: str) -> dict[str, torch.Ten
     return named
 
 
-def _routed_tensors(model: Model, layer: int, device: str) -> dict[str, torch.Tensor]:
+def _draft_tensors(model: Model, device: str) -> dict[str, torch.Tensor]:
+    """A draft layer that finds the next token only if its routed experts work.
+
+    It moves the embedding along by one column, which makes it noise to the output head. Gate and
+    up are the same random matrix G, so that Gᵀ maps the activation to about the direction of the
+    input. The down matrix is Gᵀ, moved back by one column.
+    """
+    layer = model.layers
+    gate = expert_weights(model, layer, device)[0]
+    gain = 2 * math.sqrt(model.top_k * model.hidden / model.width) / DEEPSEEK_SCALING
+    matrices = (gate, gate, gain * gate.mT.roll(-1, 1))
+    identity = torch.eye(model.hidden)
+    own = dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), torch.ones(model.hidden))
+    own["eh_proj"] = torch.cat([identity.roll(1, 0), 0.1 * identity], 1)
+    tensors = {f"model.layers.{layer}.{name}.weight": t.bfloat16() for name, t in own.items()}
+    return tensors | _dense_tensors(model, layer, device) | _routed_tensors(model, layer, matrices)
+
+
+def _routed_tensors(
+    model: Model, layer: int, matrices: tuple[torch.Tensor, ...]
+) -> dict[str, torch.Tensor]:
     tensors = {}
-    matrices = expert_weights(model, layer, device)
     # The largest values that a static scale must cover: of the input, and of the activation.
     for name, matrix, largest in zip(_projections(model), matrices, (8.0, 8.0, 64.0), strict=True):
         for suffix, stacked in quantize(matrix, model.precision, largest).items():

@@ -18,7 +18,7 @@ HOST = "127.0.0.1"
 START_SECONDS = float(os.environ.get("METASHUFFLE_SERVE_TIMEOUT", "600"))
 
 # Below the range from which the system hands out ports, since the engines take many of those.
-_ports = itertools.count(10000 + os.getpid() % 100 * 50)
+_ports = itertools.count(10000 + os.getpid() % 400 * 50)
 
 
 def results_folder(tmp_path_factory) -> Path:
@@ -120,4 +120,4 @@ class LocalServer:
         if response.status != 200:
             raise RuntimeError(f"{path} answered {response.status}: {content[:1000]!r}")
         is_json = "json" in response.getheader("Content-Type", "")
-        return json.loads(content) if content and is_json else None
+        return json.loads(content) if content and is_json else content.decode()

@@ -70,6 +70,8 @@ def register() -> None:
                 method, arguments = json.loads(call.read_text())
                 call.unlink()
                 probe.get_model = lambda: scheduler.tp_worker.model_runner.model
+                worker = scheduler.draft_worker
+                probe.get_draft_model = lambda: worker.draft_worker.draft_runner.model
                 (folder / "answer.json").write_text(json.dumps(getattr(probe, method)(*arguments)))
             return flush_cache(scheduler, *args, **kwargs)
 

@@ -47,10 +47,14 @@ def write_sglang_checkpoint(model: Model, folder: Path, device: str = "cpu") -> 
     return folder
 
 
-def worker_variables() -> dict[str, str]:
+def worker_variables(checkpoint: Path | None = None) -> dict[str, str]:
     """They keep an engine on loopback, and spare it the import of hundreds of other models."""
     models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
     unused = {path.stem for path in models.glob("*.py")} - {"deepseek_v2", "mllama4", "qwen3_moe"}
+    if checkpoint is not None:  # The class of its draft has a name that begins alike.
+        architecture = json.loads((checkpoint / "config.json").read_text())["architectures"][0]
+        definition = f"class {architecture}".encode()
+        unused -= {path.stem for path in models.glob("*.py") if definition in path.read_bytes()}
     return {
         "SGLANG_DISABLED_MODEL_ARCHS": ",".join(sorted(unused)),
         "SGLANG_HOST_IP": HOST,
@@ -59,7 +63,7 @@ def worker_variables() -> dict[str, str]:
     }
 
 
-def prepare(folder: Path) -> dict[str, str]:
+def prepare(folder: Path, checkpoint: Path | None = None) -> dict[str, str]:
     """Put the probe into `folder`, and return the variables for an engine that uses it."""
     sglang_probe.install(folder)
     store = folder.resolve() / "rendezvous"
@@ -69,7 +73,7 @@ def prepare(folder: Path) -> dict[str, str]:
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{store}",
         "SGLANG_CPU_OMP_THREADS_BIND": "0|1",  # Else two ranks on a CPU need two NUMA nodes.
         "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
-        **worker_variables(),
+        **worker_variables(checkpoint),
     }
 
 
@@ -92,7 +96,7 @@ class Server(LocalServer):
             *(_ON_GPU if torch.cuda.is_available() else _ON_CPU),
             *options,
         ]
-        self._start(command, prepare(folder))
+        self._start(command, prepare(folder, checkpoint))
 
     def complete(self, prompts: list[list[int]], new_tokens: int, **fields: object) -> list[dict]:
         """Decode greedily from prompts of token ids, all at once. Returns one answer for each."""
@@ -118,6 +122,31 @@ class Server(LocalServer):
             rows = [[entry[0] for entry in position] for position in positions]
             answers.append((answer["output_ids"], rows))
         return answers
+
+    def score(self, prompts: list[list[int]]) -> list[list[float]]:
+        """For each prompt: the log-probability of each of its tokens but the first."""
+        return [
+            [entry[0] for entry in answer["meta_info"]["input_token_logprobs"][1:]]
+            for answer in self.complete(prompts, 1, return_logprob=True, logprob_start_len=0)
+        ]
+
+    def answer(
+        self, prompts: list[list[int]], new_tokens: int
+    ) -> list[tuple[list[int], list[float]]]:
+        """For each prompt: the new tokens, and the log-probability of each."""
+        return [
+            (answer["output_ids"], [e[0] for e in answer["meta_info"]["output_token_logprobs"]])
+            for answer in self.complete(prompts, new_tokens, return_logprob=True)
+        ]
+
+    def speculate(self, prompts: list[list[int]], new_tokens: int) -> dict:
+        """The new tokens of each prompt, and how many in all were proposed and accepted."""
+        answers = self.complete(prompts, new_tokens)
+        return {
+            "tokens": [answer["output_ids"] for answer in answers],
+            "proposed": sum(answer["meta_info"]["spec_num_proposed_drafts"] for answer in answers),
+            "accepted": sum(answer["meta_info"]["spec_num_correct_drafts"] for answer in answers),
+        }
 
     def probe(self, method: str, *arguments: object) -> dict | list:
         """Call a method of `sglang_probe.SchedulerProbe` inside the server's scheduler."""

@@ -1,24 +1,81 @@
-"""The instruments of test_vllm_serve.py, checked without a server."""
+"""The instruments of the server tests, checked without a server."""
+
+from dataclasses import replace
 
 import logprobs
+import prometheus_client
 import pytest
+import test_serve_model
+import test_serve_speculation
 import torch
 from checkpoints import Model, write_checkpoint
 from transformers import AutoModelForCausalLM
+from vllm import ModelRegistry
+from vllm.config import set_current_vllm_config
 from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.models.glm4_moe_mtp import Glm4MoeMTP
 from vllm.utils.argparse_utils import FlexibleArgumentParser
-from vllm_blocks import Loaded, engine_config
+from vllm.v1.spec_decode.metrics import SpecDecodingProm, SpecDecodingStats
+from vllm_blocks import DEVICE, Loaded, engine_config, forward_pass
 from vllm_probe import Probe
-from vllm_server import SMALL_SERVER, serve_arguments
+from vllm_server import SMALL_SERVER, draft_counts, serve_arguments
+
+
+def parse(folder, *options):
+    parser = FlexibleArgumentParser()
+    ServeSubcommand().subparser_init(parser.add_subparsers())
+    arguments = serve_arguments(folder, "MetaShuffle", 8000, folder, (*SMALL_SERVER, *options))
+    return parser.parse_args(["serve", *arguments])
 
 
 def test_the_command_line_selects_us(tmp_path):
-    parser = FlexibleArgumentParser()
-    ServeSubcommand().subparser_init(parser.add_subparsers())
-    options = (*SMALL_SERVER, "--jit-monitor-mode", "error")
-    arguments = serve_arguments(tmp_path, "MetaShuffle", 8000, tmp_path, options)
-    parsed = parser.parse_args(["serve", *arguments])
+    parsed = parse(tmp_path, "--jit-monitor-mode", "error", *test_serve_model.OPTIONS["vllm"])
     assert (parsed.moe_backend, parsed.profiler_config.profiler) == ("metashuffle", "torch")
+    assert parsed.cudagraph_capture_sizes == [1, 8, 64]
+
+
+def speculating(folder, method, model):
+    options = parse(folder, *test_serve_speculation.OPTIONS["vllm"][method]).speculative_config
+    ModelRegistry.register_model("Glm4MoeMTPModel", Glm4MoeMTP)
+    return engine_config(write_checkpoint(model, folder), speculative_config=options)
+
+
+def test_draft_counts_are_read_from_vllms_metrics(tmp_path):
+    config = speculating(tmp_path, "ngram", Model("glm")).speculative_config
+    stats = SpecDecodingStats.new(config.num_speculative_tokens)
+    stats.observe_draft_stats_per_req(3, num_accepted_tokens=2, num_verified_tokens=3)
+    SpecDecodingProm(config, ["model_name", "engine"], {0: ["/a folder", "0"]}).observe(stats)
+    text = prometheus_client.generate_latest().decode()
+    assert draft_counts(text) == {"proposed": 3, "accepted": 2}
+
+
+@pytest.mark.usefixtures("single_rank")
+@torch.no_grad()
+def test_the_draft_runs_on_our_experts_and_needs_them_to_count(tmp_path):
+    """vLLM's own draft class, without its attention."""
+    model = replace(test_serve_speculation.MODEL, experts=16)
+    config = speculating(tmp_path, "mtp", model)
+    with set_current_vllm_config(config):
+        draft = get_model(
+            vllm_config=config, model_config=config.speculative_config.draft_model_config
+        )
+    (layer,) = draft.model.layers.values()
+    experts = layer.mtp_block.mlp.experts.routed_experts.quant_method.moe_kernel.fused_experts
+    assert type(experts).__name__.startswith("MetaShuffle")
+
+    def share_right():
+        tokens = torch.arange(1, 33, device=DEVICE)
+        with forward_pass(config, len(tokens)):
+            x = layer.eh_proj(torch.cat([draft.embed_input_ids(tokens - n) for n in (0, 1)], 1))
+            logits = draft.compute_logits(x + layer.mtp_block.mlp(x.clone()))
+        return (logits.argmax(1) == tokens + 1).float().mean()
+
+    assert share_right() == 1
+    probe = Probe()
+    probe.get_draft_model = lambda: draft
+    assert probe.probe_silence_draft() == {"layers": 1}
+    assert share_right() < 0.1
 
 
 @pytest.mark.usefixtures("single_rank")

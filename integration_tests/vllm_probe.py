@@ -18,6 +18,14 @@ class Probe:
                 tensor.copy_(original * float(factor))
         return {"layers": len(self._probe_originals)}
 
+    def probe_silence_draft(self) -> dict:
+        """Make the routed experts of the speculative draft give zeros, in captured graphs too."""
+        layers = _layers(self.get_draft_model())
+        with torch.inference_mode():
+            for layer in layers:
+                _output_factor(layer).zero_()
+        return {"layers": len(layers)}
+
     def probe_memory(self) -> dict:
         """In bytes: the peak of live tensors since the last call, and the CUDA graphs' pools."""
         torch.cuda.synchronize()

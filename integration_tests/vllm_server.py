@@ -22,6 +22,12 @@ def late_compilations(log: str) -> set[str]:
     return set(re.findall(r"during inference: (\w+)", log))
 
 
+def draft_counts(metrics: str) -> dict[str, int]:
+    """The draft tokens so far, from the text of /metrics."""
+    totals = dict(re.findall(r"^vllm:spec_decode_num_(\w+)_tokens_total.* (\S+)$", metrics, re.M))
+    return {"proposed": int(float(totals["draft"])), "accepted": int(float(totals["accepted"]))}
+
+
 def serve_arguments(
     checkpoint: Path, backend: str, port: int, folder: Path, options: Sequence[str]
 ) -> list[str]:
@@ -103,6 +109,29 @@ class Server(LocalServer):
             rows = [[position[f"token_id:{t}"] for t in range(vocab)] for position in positions]
             answers.append((choice["token_ids"], rows))
         return answers
+
+    def score(self, prompts: list[list[int]]) -> list[list[float]]:
+        """For each prompt: the log-probability of each of its tokens but the first."""
+        choices = self.complete(prompts, 1, prompt_logprobs=1)
+        return [
+            [choice["prompt_logprobs"][i][str(prompt[i])]["logprob"] for i in range(1, len(prompt))]
+            for prompt, choice in zip(prompts, choices, strict=True)
+        ]
+
+    def answer(
+        self, prompts: list[list[int]], new_tokens: int
+    ) -> list[tuple[list[int], list[float]]]:
+        """For each prompt: the new tokens, and the log-probability of each."""
+        choices = self.complete(prompts, new_tokens, logprobs=1)
+        return [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
+
+    def speculate(self, prompts: list[list[int]], new_tokens: int) -> dict:
+        """The new tokens of each prompt, and how many in all were proposed and accepted."""
+        before = draft_counts(self._request("GET", "/metrics"))
+        tokens = [choice["token_ids"] for choice in self.complete(prompts, new_tokens)]
+        self.complete([[0]], 1)  # An answer may leave before it is counted.
+        after = draft_counts(self._request("GET", "/metrics"))
+        return {"tokens": tokens} | {kind: after[kind] - before[kind] for kind in after}
 
     def probe(self, method: str, *arguments: object) -> dict:
         """Call a method of `vllm_probe.Probe` inside the server's worker."""
