@@ -1,7 +1,7 @@
 """What the server tests of both engines share: models, requests, and the record of the answers."""
 
+import ast
 import json
-import re
 import traceback
 from dataclasses import replace
 from pathlib import Path
@@ -27,9 +27,11 @@ MODELS = {
 
 # Read from the source, so that a new kernel cannot slip past the checks.
 OUR_KERNELS = {
-    name
+    node.name
     for source in Path(metashuffle_kernels.__file__).parent.rglob("*.py")
-    for name in re.findall(r"^def (\w+_kernel)\(", source.read_text(), re.MULTILINE)
+    for node in ast.parse(source.read_bytes()).body
+    if isinstance(node, ast.FunctionDef) and node.name.endswith("_kernel")
+    if any("jit" in ast.unparse(decorator) for decorator in node.decorator_list)
 }
 
 

@@ -1,48 +1,132 @@
 #!/usr/bin/env bash
-# On a GPU machine: run the tests, the fault cases under compute-sanitizer, and the benchmark.
-# It installs nothing, and uses the python3 on PATH. Logs and figures go to results/.
+# On a GPU machine: check the kernels, both engines and a trained model, and run the benchmark.
 #
-#     scripts/gpu_check.sh [kernels] [vllm] [bench] [sanitizer]      # by default these four
-#     scripts/gpu_check.sh sglang                                    # in SGLang's environment
-set -euo pipefail
-cd "$(dirname "$0")/.."
-mkdir -p results
+#     scripts/gpu_check.sh              # every step but the long ones
+#     scripts/gpu_check.sh STEP...      # the steps whose names begin so, or `all`
+#
+#     kernels-small, kernels-large            the kernels' tests, on each Triton
+#     sanitizer-memcheck, sanitizer-racecheck every kernel under compute-sanitizer
+#     model-vllm, model-sglang                a trained model, beside the engine's own backend
+#     speculation-vllm, speculation-sglang    n-gram and multi-token drafts
+#     vllm, sglang                            Llama 4 and Qwen3 servers on random weights
+#     bench                                   the layer beside its peers
+#     long-{tuning,memcheck,vllm,sglang}      all the other GPU tests, one step after another
+#
+# It installs nothing. Steps run side by side unless they take times, which needs about 16 cores,
+# 100 GB of memory and an 80 GB card; on less, name a few at a time. A step that fails stops no
+# other, and makes the exit status 1. Logs and figures go to results/.
+#
+#     METASHUFFLE_VLLM_PYTHON     the Python that has vLLM; by default python3, as for the kernels
+#     METASHUFFLE_SGLANG_PYTHON   the one that has SGLang; by default .venv-sglang's, or python3
+#     METASHUFFLE_TEST_TRITONS    folders with other Triton releases, separated like PYTHONPATH
+#     METASHUFFLE_MODEL           the trained model's folder; by default Granite MoE from the hub
+#     METASHUFFLE_BENCH_OPTIONS   arguments for `metashuffle bench`
+set -uo pipefail
+cd "$(dirname "$0")/.." || exit
 
-kernels() {
-    python3 -m pytest --numprocesses logical --maxprocesses 12 --dist loadgroup \
-        --ignore kernels/tests/test_choices.py kernels/tests
-    python3 -m pytest -s kernels/tests/test_choices.py  # It times kernels, so it runs alone.
+STEPS=(kernels-{small,large} sanitizer-{memcheck,racecheck} {model,speculation}-{vllm,sglang}
+    vllm sglang bench long-{tuning,memcheck,vllm,sglang})
+SKIPPED=77
+# Tests with tensors of many gigabytes, and those that only compile, which need no GPU.
+LARGE="past_int32 or past_32_bits"
+COMPILING="compilation or compile_for_hopper"
+
+has() { "$1" -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('$2'))"; }
+
+# in_engine ENGINE ARGUMENTS...: run pytest in that engine's environment.
+in_engine() {
+    local python=$vllm_python
+    [ "$1" = vllm ] || python=$sglang_python
+    [ -n "$python" ] || { echo "no SGLang found; set METASHUFFLE_SGLANG_PYTHON"; return $SKIPPED; }
+    has "$python" "$1" || { echo "$python has no $1; set METASHUFFLE_${1^^}_PYTHON"; return 1; }
+    "$python" -m pytest -s --tb short "${@:2}"
 }
 
-# Without the caching allocator every tensor is an allocation of its own, whose bounds are checked.
-# CUDA graphs need that allocator, so their tests are left out. The sanitizer can crash over
-# pytest's workers, so this is one process. Racecheck is slow: it watches our kernels alone, and
-# leaves out the largest and longest tests. Shuffling 60 experts, 3 a token, reaches the scan.
-sanitizer() {
-    local check=(compute-sanitizer --error-exitcode 1 --report-api-errors no)
-    local tests=(python3 -m pytest kernels/tests/test_{faults,spread,ops}.py -k)
-    local eager="not graph and not reloaded"
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${check[@]}" "${tests[@]}" "$eager"
-    local release
-    release=$(compute-sanitizer --version | sed -n 's/^Version \([0-9]*\).*/\1/p')
-    if ((release < 2026)); then
-        echo "compute-sanitizer $release reports false races; put CUDA 13.2's or later on PATH" >&2
-        exit 2
-    fi
-    "${check[@]}" --tool racecheck --kernel-name 'regex=^(_[a-z_]+|gemv)_kernel' "${tests[@]}" \
-        "$eager and not (int32 or every_run or traffic) and (not test_ops or 60-3)"
+# on_triton FOLDER ARGUMENTS...: run the kernels' tests, with the folder's Triton if one is given.
+on_triton() (
+    [ -z "$1" ] || [ -d "$1/triton" ] || { echo "$1 holds no Triton"; return 1; }
+    [ -z "$1" ] || export PYTHONPATH=$1${PYTHONPATH:+:$PYTHONPATH}
+    python3 -c 'import torch, triton; print("torch", torch.__version__, "Triton", triton.__version__)'
+    nice python3 -m pytest --tb short --durations 10 kernels/tests "${@:2}"
+)
+
+chosen() { [[ " ${steps[*]} " == *" ${1%%@*} "* ]]; }
+
+# step NAME COMMAND...: if it was chosen, run it into results/NAME.log and add to the summary.
+step() {
+    chosen "$1" || return 0
+    local started=$SECONDS verdict=FAILED
+    "${@:2}" > "results/$1.log" 2>&1
+    case $? in 0) verdict=passed ;; "$SKIPPED") verdict=skipped ;; esac
+    printf '%-8s%-30s%5d s  %s\n' $verdict "$1" $((SECONDS - started)) \
+        "$(tail -n 1 "results/$1.log" | tr -d = | cut -c -120)" | tee -a results/summary.txt
 }
 
-vllm() { python3 -m pytest -s integration_tests; }
+# The shell would make a background job deaf to Ctrl-C.
+beside() { (trap - INT; "$@") & }
 
-sglang() { python3 -m pytest -s integration_tests/test_sglang_*.py; }
+# The servers and the large tests take turns with the card's memory.
+memory_hogs() {
+    for engine in vllm sglang; do
+        beside step model-$engine in_engine $engine integration_tests/test_serve_model.py -k $engine
+    done
+    wait
+    for engine in vllm sglang; do
+        beside step speculation-$engine in_engine $engine \
+            integration_tests/test_serve_speculation.py -k $engine
+    done
+    beside step vllm in_engine vllm integration_tests/test_vllm_serve.py -k "llama4-fp8 or qwen3-fp8"
+    beside step sglang in_engine sglang integration_tests/test_sglang_serve.py \
+        -k "(llama4-bf16 or qwen3-fp8) and not we_are_ahead"
+    wait
+    for triton in "${tritons[@]}"; do
+        beside step "kernels-large${triton:+@${triton##*/}}" on_triton "$triton" -n 2 -k "$LARGE"
+    done
+    wait
+}
 
-bench() { python3 -m metashuffle_plugin.cli bench --out results/layer.json; }
-
-[ $# -gt 0 ] || set -- kernels vllm bench sanitizer
-for step in "$@"; do
-    case $step in
-        kernels | sanitizer | vllm | sglang | bench) "$step" 2>&1 | tee "results/$step.log" ;;
-        *) echo "unknown step '$step': choose kernels, sanitizer, vllm, sglang or bench" >&2; exit 2 ;;
-    esac
+steps=()
+for wanted in "$@"; do
+    before=${#steps[@]}
+    for name in "${STEPS[@]}"; do
+        [[ $wanted == all || $name == "$wanted"* ]] && steps+=("$name")
+    done
+    ((${#steps[@]} > before)) || { echo "unknown step '$wanted': choose of ${STEPS[*]}" >&2; exit 2; }
 done
+(($#)) || steps=("${STEPS[@]/long-*/}")
+
+python3 -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' ||
+    { echo "python3 must have a torch that sees a CUDA GPU" >&2; exit 2; }
+vllm_python=${METASHUFFLE_VLLM_PYTHON:-python3}
+sglang_python=${METASHUFFLE_SGLANG_PYTHON:-}
+for python in .venv-sglang/bin/python python3; do
+    [ -z "$sglang_python" ] && has $python sglang 2> /dev/null && sglang_python=$python
+done
+IFS=: read -ra others <<< "${METASHUFFLE_TEST_TRITONS:-}"
+tritons=("")
+for folder in "${others[@]}"; do [ -z "$folder" ] || tritons+=("${folder%/}"); done
+read -ra bench_options <<< "${METASHUFFLE_BENCH_OPTIONS:-}"
+workers=$(($(nproc) * 3 / 4 / ${#tritons[@]}))
+export OMP_NUM_THREADS=1 METASHUFFLE_SERVE_RESULTS=$PWD/results/servers
+mkdir -p results && : > results/summary.txt || exit 2
+
+beside memory_hogs
+for triton in "${tritons[@]}"; do  # FBGEMM's kernels are made for the Triton of their torch.
+    beside step "kernels-small${triton:+@${triton##*/}}" on_triton "$triton" \
+        -n $((workers < 1 ? 1 : workers > 12 ? 12 : workers)) --dist loadgroup \
+        -k "not ($LARGE or $COMPILING or test_choices${triton:+ or fbgemm or namesake})"
+done
+for tool in memcheck racecheck; do
+    beside step sanitizer-$tool python3 integration_tests/sanitize.py $tool
+done
+wait
+
+step bench "$vllm_python" -m metashuffle_plugin.cli bench --out results/layer.json "${bench_options[@]}"
+step long-tuning python3 -m pytest -s kernels/tests/test_choices.py
+step long-memcheck python3 integration_tests/sanitize.py memcheck --all
+step long-vllm in_engine vllm integration_tests -k "not (test_serve_model or test_serve_speculation)"
+step long-sglang in_engine sglang integration_tests/test_sglang_*.py
+
+printf '\nAfter %d s, with logs in results/:\n' $SECONDS
+sort -k 2 results/summary.txt
+grep -q ^passed results/summary.txt && ! grep -q ^FAILED results/summary.txt
