@@ -13,6 +13,9 @@ from metashuffle_plugin.hosts.fallback import refuse_or_fall_back
 from metashuffle_plugin.sglang import formats
 from metashuffle_plugin.sglang.selection import DECLINED, DRAFT, TARGET, selections
 
+# The speculative algorithms whose draft can be given another runner than the target's.
+_OWN_RUNNER = ("EAGLE", "EAGLE3", "FROZEN_KV_MTP", "STANDALONE")
+
 # Options under which SGLang runs experts past its MoE layer, or moves their weights between calls.
 _UNSUPPORTED = {
     "enable_lora": "LoRA",
@@ -59,7 +62,7 @@ def check_draft(server_args: Any) -> None:
 
 def _draft_quantization(server_args: Any) -> str | None:
     options = resolved_view(server_args)
-    if not (options.speculative_algorithm and options.speculative_draft_model_path):
+    if options.speculative_algorithm not in _OWN_RUNNER or not options.speculative_draft_model_path:
         return None
     return ModelConfig.from_server_args(
         server_args,
