@@ -2,46 +2,33 @@
 
 import torch
 from checkpoints import DEEPSEEK_SCALING, Model, expert_weights
+from tolerances import BLOCK, BLOCK_GAIN, worst_row
 
-# The largest error of a row, relative to its length. The reference is not quantised at all.
-ROW_TOLERANCE = {"bf16": 0.02, "fp8": 0.13}
-# The largest error in the overall size of the output, which rounding noise hardly touches.
-GAIN_TOLERANCE = 0.02
+import metashuffle_kernels as ms
+from metashuffle_kernels import reference
 
 
 def assert_block_matches(model: Model, x, routes, output, *, fp8: bool = False) -> None:
     """Compare the first layer's output with its experts, on `routes`: weights and ids, [T, K]."""
-    weights, ids = routes
+    scores, ids = (tensor.cpu() for tensor in routes)
     x, output = x.float().cpu(), output.float().cpu()
     if model.has_shared_expert:
-        output = output - swiglu(x, expert_weights(model, 0, shared=True), torch.zeros(len(x)))
-    expected = routed_output(
-        x, expert_weights(model, 0), weights, ids, on_input=model.family == "llama4"
-    )
+        shared = _joined(*expert_weights(model, 0, shared=True))
+        output = output - reference.moe(x, x[:, :1], shared, ms.Routing(1))
+    routed = _joined(*expert_weights(model, 0))
+    expected = reference.experts(x, ids, scores, routed, model.family == "llama4")
     if model.routes_like_deepseek:
         expected *= DEEPSEEK_SCALING
     assert_rows_match(output, expected, fp8=fp8 or model.precision != "bf16")
 
 
-def swiglu(x, matrices, ids, limit=float("inf")):
-    """Each row of `x` through the expert that `ids` names."""
-    gate, up, down = (matrix.float().cpu()[ids.long()] for matrix in matrices)
-    gate, up = (torch.einsum("tfd,td->tf", matrix, x) for matrix in (gate, up))
-    activation = torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
-    return torch.einsum("tdf,tf->td", down, activation)
-
-
-def routed_output(x, matrices, weights, ids, *, on_input=False, limit=float("inf")):
-    slots = zip(weights.T[:, :, None], ids.T, strict=True)
-    if on_input:
-        return sum(swiglu(weight * x, matrices, chosen, limit) for weight, chosen in slots)
-    return sum(weight * swiglu(x, matrices, chosen, limit) for weight, chosen in slots)
+def _joined(gate, up, down):
+    return ms.ExpertWeights(torch.cat([gate, up], dim=1), down)
 
 
 def assert_rows_match(output: torch.Tensor, expected: torch.Tensor, *, fp8: bool = False) -> None:
     output = output.float().cpu()
-    errors = (output - expected).norm(dim=1) / expected.norm(dim=1)
-    assert errors.max() < ROW_TOLERANCE["fp8" if fp8 else "bf16"], f"row errors {errors}"
+    assert worst_row(output, expected) < BLOCK["fp8" if fp8 else "bf16"]
     if len(output) >= 16:  # Fewer rows do not average the noise away.
         gain = (output * expected).sum() / expected.square().sum()
-        assert abs(gain - 1) < GAIN_TOLERANCE, f"the output is {gain:.3f} times the expected one"
+        assert abs(gain - 1) < BLOCK_GAIN, f"the output is {gain:.3f} times the expected one"

@@ -10,7 +10,8 @@ import sglang_server
 import torch
 import vllm_server
 from local_server import START_SECONDS, LocalServer
-from serve_runs import OUR_KERNELS, Run
+from our_kernels import OUR_KERNELS
+from serve_runs import Run
 
 # Each has an environment of its own, so one run of the tests covers one of them.
 ENGINES = [

@@ -10,14 +10,10 @@ import random
 from dataclasses import dataclass
 
 import torch
+from tolerances import SERVED_ERROR, SERVED_GAIN, SERVED_STRAYS
 
 # The factors on the experts' output under which the reference answers again.
 LOW, HIGH = 0.9, 1.1
-
-# Bounds on the fields of `Agreement`. Two FP8 backends round activations differently.
-GAIN_TOLERANCE = 0.02
-ERROR_TOLERANCE = {"bf16": 0.04, "fp8": 0.15}
-STRAY_TOLERANCE = 0.1
 
 # Name: prompt length, prompts in one request, requests.
 PREFILLS = {
@@ -60,11 +56,11 @@ class Agreement:
     mean_difference: float  # In nats, over all tokens but the likeliest.
 
     def holds(self, precision: str) -> bool:
-        largest_error = ERROR_TOLERANCE["bf16" if precision == "bf16" else "fp8"]
+        largest_error = SERVED_ERROR["bf16" if precision == "bf16" else "fp8"]
         return (
-            abs(self.gain - 1) <= GAIN_TOLERANCE
+            abs(self.gain - 1) <= SERVED_GAIN
             and self.error <= largest_error
-            and self.strays <= STRAY_TOLERANCE
+            and self.strays <= SERVED_STRAYS
         )
 
     def __str__(self) -> str:

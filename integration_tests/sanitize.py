@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 import triton
-from serve_runs import OUR_KERNELS
+from our_kernels import OUR_KERNELS
 
 ROOT = Path(__file__).resolve().parents[1]
 PROCESSES = 4

@@ -1,6 +1,5 @@
 """What the server tests of both engines share: models, requests, and the record of the answers."""
 
-import ast
 import json
 import traceback
 from dataclasses import replace
@@ -10,8 +9,6 @@ import logprobs
 import pytest
 from checkpoints import Model
 from safetensors.torch import save_file
-
-import metashuffle_kernels
 
 # Llama 4 Scout's experts on one of eight GPUs, Qwen3-30B-A3B's, and one with grouped routing.
 SCOUT = Model("llama4", hidden=5120, width=1024, experts=16, top_k=1, layers=2, heads=5, kv_heads=1)
@@ -23,15 +20,6 @@ MODELS = {
     "qwen3-bf16": QWEN3,
     "qwen3-fp8": replace(QWEN3, precision="block"),
     "deepseek-bf16": DEEPSEEK,
-}
-
-# Read from the source, so that a new kernel cannot slip past the checks.
-OUR_KERNELS = {
-    node.name
-    for source in Path(metashuffle_kernels.__file__).parent.rglob("*.py")
-    for node in ast.parse(source.read_bytes()).body
-    if isinstance(node, ast.FunctionDef) and node.name.endswith("_kernel")
-    if any("jit" in ast.unparse(decorator) for decorator in node.decorator_list)
 }
 
 

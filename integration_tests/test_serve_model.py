@@ -21,7 +21,7 @@ import torch
 from engines import BACKENDS, ENGINES, THEIR_KERNEL, assert_served_by_us, kernel_names, serve
 from huggingface_hub import snapshot_download
 from local_server import results_folder
-from serve_runs import OUR_KERNELS
+from our_kernels import OUR_KERNELS
 from transformers import AutoTokenizer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("precision", ["saved", "fp8"])]

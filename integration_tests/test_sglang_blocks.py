@@ -17,9 +17,11 @@ from sglang.srt.layers.quantization.w8a8_fp8 import W8A8Fp8Config
 from sglang.srt.layers.quantization.w8a8_int8 import W8A8Int8Config
 from sglang_blocks import Loaded, bare_layer, configure, server_args
 from sglang_server import write_sglang_checkpoint
-from torch.nn.functional import gelu, silu
 
+import metashuffle_kernels as ms
+from metashuffle_kernels import reference
 from metashuffle_kernels.limits import MAX_TOKENS
+from metashuffle_kernels.options import SWIGLU
 from metashuffle_plugin.fallback import UnsupportedError
 from metashuffle_plugin.sglang.construction import finish
 
@@ -145,34 +147,30 @@ def random_batch(layer, count):
     return x, StandardTopKOutput(*logits.softmax(1).topk(layer.top_k), logits)
 
 
-def expected_output(layer, x, routes, activate=lambda gate, up: silu(gate) * up):
-    """Every token through every expert in float32, and then the chosen ones' weighted sum."""
-    projected = torch.einsum("efd,td->tef", layer.w13_weight.float(), x.float())
-    projected += getattr(layer, "w13_weight_bias", 0)
-    hidden = activate(*projected.chunk(1 + layer.moe_runner_config.is_gated, dim=2))
-    outputs = torch.einsum("edf,tef->ted", layer.w2_weight.float(), hidden)
-    outputs += getattr(layer, "w2_weight_bias", 0)
-    chosen = outputs.take_along_dim(routes.topk_ids[..., None], dim=1)
-    return (chosen * routes.topk_weights[..., None]).sum(1)
+def expected_output(layer, x, routes, activation=SWIGLU):
+    biases = {f"{w}_bias": getattr(layer, f"{w}_weight_bias", None) for w in ("w13", "w2")}
+    weights = ms.ExpertWeights(layer.w13_weight, layer.w2_weight, gated=activation.gated, **biases)
+    scores = routes.topk_weights * (layer.moe_runner_config.routed_scaling_factor or 1)
+    return reference.experts(x, routes.topk_ids, scores, weights, activation=activation).detach()
 
 
 # The layer's arguments, and what SGLang's `triton` runner computes between the two projections.
 LAYER_OPTIONS = {
-    "limit": ({"swiglu_limit": 0.5}, lambda g, u: silu(g.clamp(max=0.5)) * u.clamp(-0.5, 0.5)),
-    "scaling": ({"routed_scaling_factor": 2.5}, lambda g, u: 2.5 * silu(g) * u),
-    "biases": ({"with_bias": True}, lambda g, u: silu(g) * u),
-    "gelu": ({"activation": "gelu"}, lambda g, u: gelu(g) * u),
-    "gelu_tanh": ({"activation": "gelu_tanh"}, lambda g, u: gelu(g, approximate="tanh") * u),
-    "relu2": ({"activation": "relu2", "is_gated": False}, lambda u: u.relu().square()),
+    "limit": ({"swiglu_limit": 0.5}, ms.Activation(limit=0.5)),
+    "scaling": ({"routed_scaling_factor": 2.5}, SWIGLU),
+    "biases": ({"with_bias": True}, SWIGLU),
+    "gelu": ({"activation": "gelu"}, ms.Activation("gelu")),
+    "gelu_tanh": ({"activation": "gelu_tanh"}, ms.Activation("gelu_tanh")),
+    "relu2": ({"activation": "relu2", "is_gated": False}, ms.Activation("relu2")),
 }
 
 
 @pytest.mark.parametrize("name", LAYER_OPTIONS)
 def test_layer_options_are_honoured(name):
-    options, activate = LAYER_OPTIONS[name]
+    options, activation = LAYER_OPTIONS[name]
     layer = bare_layer(**options)
     x, routes = random_batch(layer, 20)
-    assert_rows_match(layer(x, routes), expected_output(layer, x, routes, activate))
+    assert_rows_match(layer(x, routes), expected_output(layer, x, routes, activation))
 
 
 @pytest.mark.parametrize("deterministic", [True, False])

@@ -17,9 +17,9 @@ import logprobs
 import pytest
 import torch
 from local_server import START_SECONDS, busy_microseconds, results_folder
+from our_kernels import OUR_KERNELS
 from serve_runs import (
     MODELS,
-    OUR_KERNELS,
     Run,
     agreements,
     logprobs_at,

@@ -257,7 +257,7 @@ def test_granites_perplexity_is_within_half_a_percent_in_bf16():
 
 def test_the_example_answers_and_names_the_provider(monkeypatch, capsys, caplog):
     caplog.set_level("INFO", "metashuffle_kernels")
-    monkeypatch.setattr("metashuffle_kernels.providers._prepared", {})  # It is announced once.
+    monkeypatch.setattr("metashuffle_kernels.prepared._cache", {})  # It is announced once.
     question = "What is the capital of France? Answer in one word."
     monkeypatch.setattr(sys, "argv", ["generate.py", question, "--max-new-tokens", "4"])
     runpy.run_path(str(Path(__file__).parents[1] / "examples/generate.py"), run_name="__main__")

@@ -70,7 +70,6 @@ def logs(tmp_path_factory):
         "METASHUFFLE_PROVIDER": "torch",
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join(sys.path),
     }
     return two_ranks.run(__file__, folder, environment, timeout=400)
 

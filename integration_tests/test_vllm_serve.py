@@ -16,9 +16,9 @@ import pytest
 import torch
 from checkpoints import Model, write_checkpoint
 from local_server import START_SECONDS, results_folder
+from our_kernels import OUR_KERNELS
 from serve_runs import (
     MODELS,
-    OUR_KERNELS,
     Run,
     agreements,
     logprobs_at,

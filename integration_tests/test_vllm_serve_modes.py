@@ -16,7 +16,8 @@ import logprobs
 import pytest
 from checkpoints import Model, write_checkpoint
 from local_server import START_SECONDS, results_folder
-from serve_runs import OUR_KERNELS, Run, agreements, logprobs_at
+from our_kernels import OUR_KERNELS
+from serve_runs import Run, agreements, logprobs_at
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from vllm_server import SMALL_SERVER, Server, late_compilations

@@ -14,7 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from checkpoints import write_checkpoint
 from local_server import START_SECONDS, results_folder
-from serve_runs import MODELS, OUR_KERNELS, Run, send_many_sizes
+from our_kernels import OUR_KERNELS
+from serve_runs import MODELS, Run, send_many_sizes
 from vllm_server import Server, late_compilations
 
 pytestmark = pytest.mark.gpu

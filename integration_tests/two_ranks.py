@@ -1,5 +1,6 @@
 """Run a test file as the two ranks of one job."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 
 def run(script: str, folder: Path, environment: dict[str, str], timeout: float) -> list[str]:
     """Each rank gets `folder` and its number as arguments. Returns both ranks' output."""
-    ranks = []
+    ranks, environment = [], environment | {"PYTHONPATH": os.pathsep.join(sys.path)}
     try:
         for rank in range(2):
             with open(folder / f"{rank}.log", "w") as log:

@@ -8,18 +8,12 @@ import contextlib
 import torch
 from block_reference import assert_rows_match
 from checkpoints import Model, expert_weights, quantize
-from torch.nn import functional
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm_blocks import DEVICE, bare_layer, forward_pass
 
-# By vLLM's names. The last one has no gate.
-ACTIVATIONS = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-    "relu2_no_mul": lambda x: x.relu().square(),
-}
+import metashuffle_kernels as ms
+from metashuffle_kernels import reference
 
 
 class ConfigForAnyPlatform(FusedMoEConfig):
@@ -95,17 +89,15 @@ class Layer:
         output = self(x, logits)
         with forward_pass(self.config, count):
             weights, ids = self.runner.router.select_experts(x, logits)
-        slots = zip(weights.float().cpu().T[:, :, None], ids.long().cpu().T, strict=True)
-        expected = sum(weight * self._experts(x.float().cpu(), chosen) for weight, chosen in slots)
+        routes = x.float().cpu(), ids.long().cpu(), weights.cpu()
+        name, limit = self.activation.removesuffix("_no_mul"), self.options.get("swiglu_limit")
+        expected = reference.experts(*routes, self._weights(), False, ms.Activation(name, limit))
         assert_rows_match(output, expected, fp8=self.model.precision != "bf16")
 
-    def _experts(self, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        def project(shard: str, rows: torch.Tensor) -> torch.Tensor:
-            product = torch.einsum("toi,ti->to", self.matrices[shard][ids].float(), rows)
-            return product + self.biases[shard][ids] if self.biases else product
+    def _weights(self) -> ms.ExpertWeights:
+        def joined(shards: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+            return torch.cat([shards[s] for s in ("w1", "w3") if s in shards], 1), shards["w2"]
 
-        limit = self.options.get("swiglu_limit", float("inf"))
-        h = ACTIVATIONS[self.activation](project("w1", x).clamp(max=limit))
-        if "w3" in self.matrices:
-            h = h * project("w3", x).clamp(-limit, limit)
-        return project("w2", h)
+        b13, b2 = joined(self.biases) if self.biases else (None, None)
+        gated = "w3" in self.matrices
+        return ms.ExpertWeights(*joined(self.matrices), gated=gated, w13_bias=b13, w2_bias=b2)

@@ -1,6 +1,7 @@
 """Argument checks whose errors name the argument, its value and what was expected."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
@@ -25,7 +26,7 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 def check_tensor(
     name: str,
-    tensor: torch.Tensor,
+    tensor: Any,
     shape: Sequence[int | str] | None,
     dtypes: Collection[torch.dtype] | None,
     device: torch.device | None = None,
@@ -50,6 +51,23 @@ def check_dense_rows(name: str, tensor: torch.Tensor) -> None:
             f"{name} is used in place and needs stride 1 in its last dimension, got strides "
             f"{tensor.stride()}; pass {name}.contiguous()"
         )
+
+
+def check_buffer(name: str, buffer: torch.Tensor) -> None:
+    if not buffer.is_contiguous():
+        raise ValueError(f"{name} must be contiguous, got strides {buffer.stride()}")
+    if buffer.data_ptr() % 16:
+        raise ValueError(f"{name} must start on a 16-byte boundary, got {buffer.data_ptr():#x}")
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the spans of memory of two tensors meet."""
+
+    def end(t: torch.Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
+        return t.data_ptr() + (last + 1) * t.itemsize
+
+    return a.numel() * b.numel() > 0 and a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
 def _check_plain(name: str, tensor: torch.Tensor) -> None:

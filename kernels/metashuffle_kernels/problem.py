@@ -1,45 +1,52 @@
-"""A layer as providers see it: its static description, and the tensors of one call."""
+"""A layer in records: its options, its tensors, its static description, and one call."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
-from metashuffle_kernels.checks import check_choice, check_int
-from metashuffle_kernels.limits import FLOAT_DTYPES, FP8, MAX_EXPERTS
-from metashuffle_kernels.options import Activation, Routing
-from metashuffle_kernels.weights import ExpertWeights, scale_block
+from metashuffle_kernels.checks import (
+    check_choice,
+    check_dense_rows,
+    check_int,
+    check_tensor,
+    check_type,
+)
+from metashuffle_kernels.formats.base import Format
+from metashuffle_kernels.limits import (
+    FLOAT_DTYPES,
+    MAX_EXPERTS,
+    MAX_TOKENS,
+    SCALE_BLOCK_SIZES,
+)
+from metashuffle_kernels.options import SWIGLU, Activation, Routing
+from metashuffle_kernels.sizes import cdiv
+from metashuffle_kernels.weights import ExpertWeights, format_of
 
 
 @dataclass(frozen=True)
-class Problem:
-    """Everything about a layer that does not change from call to call. It holds no tensor."""
+class Spec:
+    """The options of a layer, which `MoELayer` describes, but for the last two."""
 
-    experts: int  # on this rank
-    global_experts: int  # that the router chooses from
-    hidden: int
-    width: int
-    dtype: torch.dtype  # of the input and the output
-    weight_dtype: torch.dtype
-    device: torch.device
     routing: Routing
-    activation: Activation
-    scale_block: tuple[int, int] = (0, 0)  # see weights.scale_block
-    static_input: bool = False
-    static_intermediate: bool = False
+    dtype: torch.dtype
+    activation: Activation = SWIGLU
     precise: bool = False
-    biased: bool = False  # the experts' projections have biases
     batch_invariant: bool = False
-    partial: bool = False  # the output is one term of a sum
+    max_tokens: int = MAX_TOKENS
+    provider: str | None = None
+    partial: bool = False  # the output is one term of a sum, and comes in `wide_dtype`
+    force: str = ""  # overrides of the launch choices; see tuning.choose
 
     def __post_init__(self) -> None:
-        check_int("the number of experts", self.global_experts, 1, MAX_EXPERTS)
+        check_type("routing", self.routing, Routing)
         check_choice("the activations' dtype", self.dtype, FLOAT_DTYPES)
-        check_choice("the weights' dtype", self.weight_dtype, (self.dtype, FP8))
-
-    @property
-    def fp8(self) -> bool:
-        return self.weight_dtype == FP8
+        check_type("activation", self.activation, Activation)
+        check_type("precise", self.precise, bool)
+        check_type("batch_invariant", self.batch_invariant, bool)
+        check_int("max_tokens", self.max_tokens, 1, MAX_TOKENS)
 
     @property
     def wide_dtype(self) -> torch.dtype:
@@ -51,39 +58,87 @@ class Problem:
         return self.wide_dtype if self.partial else self.dtype
 
 
-def describe(
-    weights: ExpertWeights,
-    routing: Routing,
-    dtype: torch.dtype,
-    activation: Activation,
-    precise: bool = False,
-    batch_invariant: bool = False,
-    partial: bool = False,
-) -> Problem:
-    """The problem of a layer that holds all of the router's experts."""
+class Parameters(NamedTuple):
+    """The tensors that a layer reads in place on every call."""
+
+    weights: ExpertWeights
+    shared_expert: ExpertWeights | None = None
+    expert_map: torch.Tensor | None = None  # [global E] int32
+    correction_bias: torch.Tensor | None = None  # [global E]
+
+    def contents(self) -> list[object]:
+        """The fields, with each set of weights replaced by its own."""
+        nested = [vars(v).values() if isinstance(v, ExpertWeights) else [v] for v in self]
+        return [value for values in nested for value in values]
+
+    def form(self) -> Hashable:
+        """All that kernels are compiled for: everything but the tensors' addresses and values."""
+        return tuple(
+            (t.dtype, t.shape, t.stride(), t.device, t.data_ptr() % 16)
+            if isinstance(t, torch.Tensor)
+            else repr(t)
+            for t in self.contents()
+        )
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Everything about the routed experts that stays from call to call. It holds no tensor."""
+
+    spec: Spec
+    format: Format
+    device: torch.device
+    experts: int  # on this rank
+    global_experts: int  # that the router chooses from
+    hidden: int
+    width: int
+    static_input: bool = False
+    static_intermediate: bool = False
+    biased: bool = False  # the experts' projections have biases
+
+    def __post_init__(self) -> None:
+        check_int("the number of experts", self.global_experts, 1, MAX_EXPERTS)
+        self.format.operand_dtype(self.spec.dtype)
+
+    @cached_property
+    def operand_dtype(self) -> torch.dtype:
+        """Of what the tensor cores multiply."""
+        return self.format.operand_dtype(self.spec.dtype)
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether the input has to be quantised for them."""
+        return self.operand_dtype != self.spec.dtype
+
+    @property
+    def top_k(self) -> int:
+        return self.spec.routing.top_k
+
+
+def describe(spec: Spec, parameters: Parameters) -> Problem:
+    """Check the parameters, the shared expert apart, and describe the layer."""
+    weights, _, expert_map, bias = parameters
+    format, device, activation = format_of(weights), weights.w2.device, spec.activation
     if weights.gated != activation.gated:
         raise ValueError(
             f"activation {activation.name!r} needs weights with gated={activation.gated}, "
             f"got gated={weights.gated}"
         )
-    experts, hidden, width = weights.w2.shape
+    experts = global_experts = len(weights.w2)
+    if expert_map is not None:
+        check_tensor("expert_map", expert_map, ("E",), (torch.int32,), device)
+        check_dense_rows("expert_map", expert_map)
+        global_experts = len(expert_map)
+    if bias is not None:
+        check_tensor("correction_bias", bias, (global_experts,), FLOAT_DTYPES, device)
+        check_dense_rows("correction_bias", bias)
     return Problem(
-        experts=experts,
-        global_experts=experts,
-        hidden=hidden,
-        width=width,
-        dtype=dtype,
-        weight_dtype=weights.w2.dtype,
-        device=weights.w2.device,
-        routing=routing,
-        activation=activation,
-        scale_block=scale_block(weights),
+        *(spec, format, device, experts, global_experts),
+        hidden=weights.w2.shape[1],
+        width=weights.w2.shape[2] * format.PACKING,
         static_input=weights.input_scale is not None,
         static_intermediate=weights.intermediate_scale is not None,
-        precise=precise,
         biased=weights.w13_bias is not None or weights.w2_bias is not None,
-        batch_invariant=batch_invariant,
-        partial=partial,
     )
 
 
@@ -92,42 +147,67 @@ class Kind(NamedTuple):
 
     router: torch.dtype  # of the logits, or of the ids
     weights: torch.dtype | None  # of the weights that come with ids
-    x_scales: int = 0  # for each row of an FP8 input
+    x_group: int = 0  # the columns of an FP8 input under one scale; 0 for all
+    x_scaled: bool = False
 
 
 class Batch(NamedTuple):
-    """The checked arguments of one call. It has either `logits`, or `ids` and `weights`."""
+    """The inputs of one call, by token. It has either `logits`, or `ids` and `weights`."""
 
     x: torch.Tensor  # [T, D]
-    out: torch.Tensor  # [T, D]
     logits: torch.Tensor | None = None  # [T, global E]
     ids: torch.Tensor | None = None  # [T, K], global
     weights: torch.Tensor | None = None  # [T, K]
     x_scale: torch.Tensor | None = None  # [T, groups] float32, if x is FP8
     padding_mask: torch.Tensor | None = None  # [T] bool
-    expert_map: torch.Tensor | None = None  # [global E] int32
-    correction_bias: torch.Tensor | None = None  # [global E]
-    workspace: torch.Tensor | None = None  # uint8
 
     @property
     def kind(self) -> Kind:
         router = self.ids if self.logits is None else self.logits
         assert router is not None
         weights = None if self.weights is None else self.weights.dtype
-        return Kind(router.dtype, weights, 0 if self.x_scale is None else self.x_scale.shape[1])
+        return Kind(router.dtype, weights, self.x_group, self.x_scale is not None)
+
+    @property
+    def x_group(self) -> int:
+        """The columns of an FP8 input that share one entry of `x_scale`, where 0 stands for all."""
+        if self.x_scale is None:
+            return 0
+        widths = {cdiv(self.x.shape[1], size): size for size in SCALE_BLOCK_SIZES} | {1: 0}
+        if self.x_scale.shape[1] not in widths:
+            raise ValueError(
+                "x_scale must have one scale for each row, or for each 32, 64 or 128 columns: "
+                f"{sorted(widths)} a row; got shape {list(self.x_scale.shape)}"
+            )
+        return widths[self.x_scale.shape[1]]
 
     def rows(self, index: slice | torch.Tensor) -> "Batch":
         """The batch of some of the tokens. A slice gives views."""
-        by_token = (t if t is None else t[index] for t in self[:-3])
-        return Batch._make((*by_token, self.expert_map, self.correction_bias, self.workspace))
+        return Batch._make(t if t is None else t[index] for t in self)
 
 
-def scale_group(hidden: int, x_scale: torch.Tensor) -> int:
-    """The columns of an FP8 input that share one entry of `x_scale`, where 0 stands for all."""
-    widths = {-(-hidden // size): size for size in (32, 64, 128)} | {1: 0}
-    if x_scale.shape[1] not in widths:
-        raise ValueError(
-            "x_scale must have one scale for each row, or for each 32, 64 or 128 columns: "
-            f"{sorted(widths)} a row; got shape {list(x_scale.shape)}"
-        )
-    return widths[x_scale.shape[1]]
+class Call(NamedTuple):
+    """All that a provider needs to serve one batch. It has been checked."""
+
+    parameters: Parameters
+    batch: Batch
+    out: torch.Tensor  # [T, D]
+    workspace: torch.Tensor | None = None  # uint8
+
+    def rows(self, index: slice | torch.Tensor) -> "Call":
+        return Call(self.parameters, self.batch.rows(index), self.out[index])
+
+
+def example_call(problem: Problem, parameters: Parameters, router_dtype: torch.dtype) -> Call:
+    """One unquantised token of zeros, with logits or else with ids and float32 weights."""
+
+    def zeros(columns: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.zeros(1, columns, dtype=dtype, device=problem.device)
+
+    batch = Batch(zeros(problem.hidden, problem.spec.dtype))
+    if router_dtype.is_floating_point:
+        batch = batch._replace(logits=zeros(problem.global_experts, router_dtype))
+    else:
+        ids, weights = (zeros(problem.top_k, dtype) for dtype in (router_dtype, torch.float32))
+        batch = batch._replace(ids=ids, weights=weights)
+    return Call(parameters, batch, zeros(problem.hidden, problem.spec.out_dtype))

@@ -8,12 +8,12 @@ import torch
 
 
 @contextmanager
-def beside(work: Callable[[], object], device: torch.device, urgent: bool) -> Iterator[None]:
+def beside(work: Callable[[], object], device: torch.device | None, urgent: bool) -> Iterator[None]:
     """Do `work` while the body runs. The caller's stream has waited for both afterwards.
 
-    The blocks of `urgent` work do not queue behind those of the body.
+    The blocks of `urgent` work do not queue behind the body's. Without a GPU, `work` goes first.
     """
-    if device.type != "cuda":
+    if device is None or device.type != "cuda":
         work()
         yield
         return

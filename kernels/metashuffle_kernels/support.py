@@ -2,12 +2,11 @@
 
 import torch
 
-from metashuffle_kernels import providers
+from metashuffle_kernels import formats, providers
 from metashuffle_kernels.checks import check_int
 from metashuffle_kernels.limits import MAX_EXPERTS
 from metashuffle_kernels.options import Activation, Routing
-from metashuffle_kernels.problem import Problem
-from metashuffle_kernels.weights import check_block_shape
+from metashuffle_kernels.problem import Problem, Spec
 
 
 def refusal(
@@ -19,6 +18,7 @@ def refusal(
     dtype: torch.dtype,
     weight_dtype: torch.dtype,
     device: torch.device | str,
+    format: str | None = None,
     activation: str = "silu",
     limit: float | None = None,
     block_shape: tuple[int, int] | None = None,
@@ -30,25 +30,16 @@ def refusal(
     try:
         check_int("the number of experts", experts, 1, MAX_EXPERTS)
         check_int("top_k", top_k, 1, experts)
-        if block_shape is not None:
-            check_block_shape(block_shape)
+        rules = Routing(top_k), dtype, Activation(activation, limit)
         problem = Problem(
-            experts=experts,
-            global_experts=experts,
-            hidden=hidden,
-            width=width,
-            dtype=dtype,
-            weight_dtype=weight_dtype,
-            device=torch.device(device),
-            routing=Routing(top_k),
-            activation=Activation(activation, limit),
-            scale_block=block_shape or (0, 0),
+            Spec(*rules, batch_invariant=batch_invariant),
+            formats.find(format, weight_dtype)(weight_dtype, block_shape or (0, 0)),
+            *(torch.device(device), experts, experts, hidden, width),
             static_input=static_scales,
             static_intermediate=static_scales,
             biased=biased,
-            batch_invariant=batch_invariant,
         )
-        providers.candidates(problem, None)
+        providers.candidates(problem)
     except (TypeError, ValueError) as error:
         return str(error)
     return None

@@ -1,138 +1,73 @@
 """The layer as one opaque operator, which is what torch.compile records.
 
 Launch choices depend on T. Inside an operator they are made at run time, so one compiled graph
-serves every T.
+serves every T. An operator takes no records, so their fields travel in two lists, beside a string
+of their names: "batch.x spec.max_tokens routing.scoring=softmax".
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.types import Number
 
-from metashuffle_kernels.inference import without_backward
-from metashuffle_kernels.limits import MAX_TOKENS
+from metashuffle_kernels.checks import check_tensor
 from metashuffle_kernels.options import Activation, Routing
+from metashuffle_kernels.prepared import prepare
+from metashuffle_kernels.problem import Batch, Parameters, Spec
 from metashuffle_kernels.weights import ExpertWeights
-
-Tensors = Sequence[torch.Tensor | None]
 
 
 def call(
-    x: torch.Tensor,
-    router: Tensors,
-    weights: ExpertWeights,
-    routing: Routing,
-    activation: Activation,
-    *,
-    dtype: torch.dtype,
-    expert_map: torch.Tensor | None,
-    shared_expert: ExpertWeights | None,
-    provider: str | None,
-    x_scale: torch.Tensor | None = None,
-    padding_mask: torch.Tensor | None = None,
-    correction_bias: torch.Tensor | None = None,
-    precise: bool = False,
-    batch_invariant: bool = False,
-    max_tokens: int = MAX_TOKENS,
+    spec: Spec, parameters: Parameters, batch: Batch, out: torch.Tensor | None
 ) -> torch.Tensor:
-    """Flatten a call into the operator's arguments. `router` is (logits, ids, their weights)."""
-    with torch.no_grad():
-        out = _moe(
-            x,
-            dtype,
-            [*router, x_scale, padding_mask, expert_map, correction_bias],
-            *_flatten(weights),
-            *_flatten(shared_expert),
-            routing.top_k,
-            routing.scoring,
-            routing.renormalize,
-            routing.weight_on_input,
-            routing.groups,
-            routing.top_groups,
-            routing.scaling_factor,
-            activation.name,
-            activation.limit,
-            precise,
-            batch_invariant,
-            max_tokens,
-            provider,
-        )
-    tensors = [*_flatten(weights)[0], *_flatten(shared_expert)[0]]
-    return without_backward(out, [x, *router, correction_bias, *tensors])
-
-
-def _flatten(w: ExpertWeights | None) -> tuple[Tensors, Sequence[int] | None]:
-    if w is None:
-        return [None], None
-    tensors = [w.w13, w.w2, w.w13_scale, w.w2_scale, w.input_scale, w.intermediate_scale]
-    return [*tensors, w.w13_bias, w.w2_bias], w.block_shape
-
-
-def _rebuild(tensors: Any, block: Sequence[int] | None) -> ExpertWeights:
-    return ExpertWeights(
-        *tensors[:4],
-        block_shape=(block[0], block[1]) if block else None,
-        input_scale=tensors[4],
-        intermediate_scale=tensors[5],
-        gated=tensors[0].shape[1] != tensors[1].shape[2],
-        w13_bias=tensors[6],
-        w2_bias=tensors[7],
-    )
+    records = {
+        "spec": vars(spec),
+        "routing": vars(spec.routing),
+        "activation": vars(spec.activation),
+        "weights": vars(parameters.weights),
+        "shared": {} if parameters.shared_expert is None else vars(parameters.shared_expert),
+        "tables": dict(zip(Parameters._fields, parameters, strict=True)),
+        "batch": dict(zip(Batch._fields, batch, strict=True)),
+    }
+    fields = [
+        (f"{record}.{name}", item)
+        for record, values in records.items()
+        for name, value in values.items()
+        for item in (value if isinstance(value, (tuple, list)) else [value])
+    ]
+    tensors = [field for field in fields if isinstance(field[1], torch.Tensor)]
+    numbers = [field for field in fields if isinstance(field[1], (int, float))]
+    words = [f"{name}={value}" for name, value in fields if isinstance(value, str)]
+    names = " ".join([name for name, _ in tensors + numbers] + words)
+    result = _moe([t for _, t in tensors], [n for _, n in numbers], names, spec.dtype)
+    if out is None:
+        return result
+    check_tensor("out", out, result.shape, (result.dtype,), result.device)
+    return out.copy_(result)
 
 
 @torch.library.custom_op("metashuffle::moe", mutates_args=())
 def _moe(
-    x: torch.Tensor,
-    dtype: torch.dtype,
-    inputs: Sequence[torch.Tensor | None],
-    routed: Sequence[torch.Tensor | None],
-    routed_block: Sequence[int] | None,
-    shared: Sequence[torch.Tensor | None],
-    shared_block: Sequence[int] | None,
-    top_k: int,
-    scoring: str,
-    renormalize: bool,
-    weight_on_input: bool,
-    groups: int,
-    top_groups: int,
-    scaling_factor: float,
-    activation: str,
-    limit: float | None,
-    precise: bool,
-    batch_invariant: bool,
-    max_tokens: int,
-    provider: str | None,
+    tensors: Sequence[torch.Tensor], numbers: Sequence[Number], names: str, dtype: torch.dtype
 ) -> torch.Tensor:
-    from metashuffle_kernels.layer import MoELayer  # which imports this module
-
-    logits, ids, id_weights, x_scale, padding_mask, expert_map, correction_bias = inputs
-    router = [tensor for tensor in (logits, ids, id_weights) if tensor is not None]
-    layer = MoELayer(
-        _rebuild(routed, routed_block),
-        Routing(
-            top_k,
-            scoring,
-            renormalize,
-            weight_on_input,
-            groups=groups,
-            top_groups=top_groups,
-            scaling_factor=scaling_factor,
-        ),
-        dtype=dtype,
-        router_dtype=router[0].dtype,
-        activation=Activation(activation, limit),
-        expert_map=expert_map,
-        correction_bias=correction_bias,
-        shared_expert=None if shared[0] is None else _rebuild(shared, shared_block),
-        precise=precise,
-        batch_invariant=batch_invariant,
-        max_tokens=max_tokens,
-        provider=provider,
-    )
-    run: Any = layer.experts if logits is None else layer
-    return run(x, *router, x_scale=x_scale, padding_mask=padding_mask)
+    records: dict[str, dict[str, Any]] = defaultdict(dict)
+    values = iter([*tensors, *numbers])
+    for word in names.split():
+        path, is_text, text = word.partition("=")
+        record, name = path.split(".")
+        value = text if is_text else next(values)
+        records[record][name] = (records[record][name], value) if name in records[record] else value
+    rules = Routing(**records["routing"]), dtype, Activation(**records["activation"])
+    shared = ExpertWeights(**records["shared"]) if records["shared"] else None
+    parameters = Parameters(ExpertWeights(**records["weights"]), shared, **records["tables"])
+    batch = Batch(**records["batch"])
+    prepared = prepare(Spec(*rules, **records["spec"]), parameters, batch.kind.router)
+    return prepared.run(parameters, batch)
 
 
 @_moe.register_fake
-def _(x: torch.Tensor, dtype: torch.dtype, *_: Any) -> torch.Tensor:
+def _(tensors: Sequence[torch.Tensor], _: Any, names: str, dtype: torch.dtype) -> torch.Tensor:
+    x = tensors[names.split().index("batch.x")]
     return x.new_empty(x.shape, dtype=dtype)

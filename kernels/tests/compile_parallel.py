@@ -10,21 +10,23 @@ from offline_compile import compile_for
 
 import metashuffle_kernels as ms
 from metashuffle_kernels.parallel import launches
-from metashuffle_kernels.stages import launch, regroup
+from metashuffle_kernels.problem import Batch
+from metashuffle_kernels.stages import launch
+from metashuffle_kernels.stages.rows import regroup
 
 
 def steps():
     x, positions = torch.zeros(8, 5120, dtype=torch.bfloat16), torch.zeros(4, 2, dtype=torch.int32)
-    launches.route(ms.Routing(1, "sigmoid"), 128, {"logits": x[:, :128]}, None)
-    given = {"ids": positions.long(), "weights": positions.float()}
-    launches.route(ms.Routing(2), 256, given, torch.zeros(4, dtype=torch.bool))
+    launches.route(Batch(x, x[:, :128]), ms.Routing(1, "sigmoid"), 128, None)
+    given = Batch(x[:4], None, positions.long(), positions.float(), None, x[:4, 0] > 0)
+    launches.route(given, ms.Routing(2), 256, None)
     launches.quantize(x, None)
     launches.quantize(x, torch.ones(1))
     launches.add_up(x, positions, 4, x[:2], 2, x.dtype)
     launches.add_up(x, None, 4, None, 2, x.dtype)
 
 
-def regrouping(chained):
+def regrouping():
     rows = torch.zeros(8, 10240, dtype=torch.uint8)
     for ranks, experts, kept, dtype in [
         (1, 1, range(1), torch.int64),
@@ -32,12 +34,12 @@ def regrouping(chained):
     ]:
         counts = torch.zeros(ranks, experts, dtype=dtype)
         segments = regroup.Segments(*torch.zeros(2, ranks * len(kept), dtype=torch.int64))
-        yield regroup.lay_out(counts, kept, 0, segments, counts[0], chained)
-        yield regroup.move(rows, segments, rows, ranks == 1, chained)
+        yield regroup.lay_out(counts, kept, 0, segments, counts[0])
+        yield regroup.move(rows, segments, rows, ranks == 1)
 
 
 def main(architecture):
-    collected = list(regrouping(architecture == 90))
+    collected = list(regrouping())
     launch.run = collected.extend  # there is no GPU to run them on
     steps()
     for each in collected:

@@ -12,10 +12,10 @@ from cases import LLAMA4, dtype_of, random_weights
 from offline_compile import compile_for
 
 import metashuffle_kernels as ms
-from metashuffle_kernels import choices, pipeline
-from metashuffle_kernels.problem import describe
-from metashuffle_kernels.providers.base import example_batch
-from metashuffle_kernels.target import Target
+from metashuffle_kernels import paths, tuning
+from metashuffle_kernels.problem import Parameters, Spec, describe, example_call
+from metashuffle_kernels.stages.launch import check_chain
+from metashuffle_kernels.tuning.target import Target
 
 DEEPSEEK = ms.Routing(8, "sigmoid", True, groups=8, top_groups=4, scaling_factor=2.5)
 RELU2 = ms.Activation("relu2")
@@ -40,14 +40,14 @@ def launches(architecture, precision, routing, router_dtype, experts, width, opt
     activation, biased = options.get("activation", ms.Activation()), "biased" in options
     weights = random_weights(experts, 2048, width, precision, activation.gated, biased)
     dtype = options.get("dtype", dtype_of(precision))
-    problem = describe(weights, routing, dtype, activation, "precise" in options)
-    batch, target = example_batch(problem, router_dtype), Target(architecture == 90, 132)
-    if biased:
-        batch = batch._replace(correction_bias=torch.zeros(experts))
-    batches = (batch, batch.rows(torch.zeros(48, dtype=torch.int64)))
+    parameters = Parameters(weights, correction_bias=torch.zeros(experts) if biased else None)
+    problem = describe(Spec(routing, dtype, activation, "precise" in options), parameters)
+    call = example_call(problem, parameters, router_dtype)
+    calls = (call, call.rows(torch.zeros(48, dtype=torch.int64)))
     for tokens in TOKENS:
-        choice = choices.choose(problem, target, tokens)
-        passes = (pipeline.forward(problem, target, choice, weights, b) for b in batches)
+        choice = tuning.choose(problem, Target(90 if architecture == 90 else 0, 132), tokens)
+        passes = [paths.forward(problem, choice, each) for each in calls]
+        check_chain(passes[0])
         yield from zip(*passes, strict=True)
 
 

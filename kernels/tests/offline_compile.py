@@ -22,4 +22,5 @@ class _AbsentGpu:
 
 def compile_for(architecture, launch):
     driver.set_active(_AbsentGpu(architecture))
-    return launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.keywords)
+    keywords = launch.keywords(chained=architecture == 90)
+    return launch.kernel.warmup(*launch.args, grid=launch.grid, **keywords)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from metashuffle_kernels.stages.pipelined.notes import FIRST_BARRIER
+from metashuffle_kernels.stages.gemm.pipelined.notes import FIRST_BARRIER
 
 OTHER_TRITONS = list(filter(None, os.environ.get("METASHUFFLE_TEST_TRITONS", "").split(os.pathsep)))
 # The least that any GPU of the generation gives a block: Hopper, and sm_86, sm_89 and sm_120.

@@ -22,8 +22,9 @@ from cases import (
 )
 
 import metashuffle_kernels as ms
-from metashuffle_kernels import choices, support
+from metashuffle_kernels import support
 from metashuffle_kernels.providers import fbgemm_wheel
+from metashuffle_kernels.tuning import sm90
 
 E, D, F = 16, 1024, 1024
 TOKENS = 300
@@ -137,8 +138,8 @@ def test_a_graph_replays_with_new_routing(precision):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("fbgemm")
 def test_it_takes_over_if_the_tuned_kernels_fail_to_compile(monkeypatch, caplog):
-    choose = choices.choose_tiling
-    monkeypatch.setattr(choices, "choose_tiling", lambda *a: choose(*a)._replace(block_n=48))
+    choose = sm90.tiling
+    monkeypatch.setattr(sm90, "tiling", lambda *a: choose(*a)._replace(block_n=48))
     weights, (x, logits) = random_weights(E, D, F, "bf16"), inputs(TOKENS)
     layer = make_layer(weights, LLAMA4, "bf16", TOKENS, provider=None)
     assert layer.provider == "fbgemm"

@@ -6,6 +6,7 @@ from cases import DEVICE, randn
 
 import metashuffle_kernels as ms
 from metashuffle_kernels.parallel import launches, pytorch
+from metashuffle_kernels.problem import Batch
 
 RANKS, TOKENS = 3, 5
 
@@ -26,11 +27,12 @@ def test_adding_up(padded, with_shared, hidden):
 @pytest.mark.parametrize("given", [False, True], ids=["logits", "ids"])
 def test_routing(given):
     routing, experts = ms.Routing(3, renormalize=True, scaling_factor=2.5), 10
-    router = {"logits": randn(TOKENS, experts)}
+    padding = torch.arange(TOKENS, device=DEVICE) == 2
+    batch = Batch(randn(TOKENS, 1), randn(TOKENS, experts), padding_mask=padding)
     if given:
         ids = torch.randint(-2, experts + 2, (TOKENS, 3), device=DEVICE)
-        router = {"ids": ids, "weights": randn(TOKENS, 3)}
-    arguments = (routing, experts, router, torch.arange(TOKENS, device=DEVICE) == 2)
+        batch = batch._replace(logits=None, ids=ids, weights=randn(TOKENS, 3))
+    arguments = (batch, routing, experts, None)
     ids, weights = launches.route(*arguments)
     want_ids, want_weights = pytorch.route(*arguments)
     assert torch.equal(ids, want_ids)

@@ -7,9 +7,9 @@ import torch
 from cases import DEVICE, assert_rows_close, make_layer, randn, random_weights, reference_moe
 
 import metashuffle_kernels as ms
-from metashuffle_kernels import choices
 from metashuffle_kernels.providers.triton import PortableProvider
-from metashuffle_kernels.target import capability
+from metashuffle_kernels.tuning import sm90
+from metashuffle_kernels.tuning.target import capability
 
 
 def test_the_setting_forces_a_provider_and_the_argument_overrides_it(monkeypatch):
@@ -31,9 +31,9 @@ def test_the_choice_is_logged_once_for_layers_of_one_shape(caplog):
 def test_a_shared_provider_warms_up_for_each_kind_of_router(monkeypatch):
     build, kinds = PortableProvider._build, []
 
-    def recorded(provider, weights, example):
-        kinds.append("ids" if example.logits is None else "logits")
-        build(provider, weights, example)
+    def recorded(provider, example):
+        kinds.append("ids" if example.batch.logits is None else "logits")
+        build(provider, example)
 
     monkeypatch.setattr(PortableProvider, "_build", recorded)
     weights = random_weights(2, 40, 16, "fp32")
@@ -48,13 +48,13 @@ def test_a_shared_provider_warms_up_for_each_kind_of_router(monkeypatch):
 def test_portable_kernels_take_over_if_the_tuned_ones_fail_to_build(monkeypatch, caplog):
     if capability(torch.device("cuda")) != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    choose = choices.choose_tiling
+    choose = sm90.tiling
 
     def choose_too_many_stages(*arguments):
         tiling = choose(*arguments)
         return tiling._replace(stages=12) if tiling.pipelined else tiling
 
-    monkeypatch.setattr(choices, "choose_tiling", choose_too_many_stages)
+    monkeypatch.setattr(sm90, "tiling", choose_too_many_stages)
     weights, routing = random_weights(3, 320, 128, "bf16"), ms.Routing(2)
     layer = make_layer(weights, routing, "bf16", 4096)
     assert layer.provider == "triton-portable"
@@ -72,4 +72,12 @@ def test_strides_that_vary_with_the_batch_do_not_make_a_provider_grow():
     for tokens in range(13, 17):
         x = torch.ones(32, tokens, dtype=torch.bfloat16, device=DEVICE).T
         layer(x, x[:, :2])
-    assert len(layer._provider._kernels) == 1
+    assert len(layer._prepared.provider._kernels) == 1
+
+
+def test_calls_of_the_function_share_one_preparation(monkeypatch):
+    weights, (x, logits) = random_weights(2, 24, 16, "fp32"), (randn(3, n) for n in (24, 2))
+    want = ms.moe(x, logits, weights, ms.Routing(1))
+    monkeypatch.delattr("metashuffle_kernels.prepared.Prepared")
+    monkeypatch.setattr(ms.MoELayer, "__init__", None)
+    assert torch.equal(ms.moe(x, logits, weights, ms.Routing(1)), want)

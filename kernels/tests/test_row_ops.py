@@ -19,8 +19,6 @@ from test_compilation import OTHER_TRITONS
 from metashuffle_kernels import ops
 from metashuffle_kernels.ops import launches, row_launches, row_op
 from metashuffle_kernels.providers import fbgemm_wheel
-from metashuffle_kernels.stages import launch
-from metashuffle_kernels.target import Target
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 SHAPES = pytest.mark.parametrize(
@@ -408,9 +406,8 @@ def test_the_kernels_compile_for_hopper_once_for_all_batches(triton):
 
 def compile_for_hopper():
     collected = []
-    launch.run = collected.extend  # there is no GPU to run them on
+    row_launches.run = lambda _, each: collected.append(each)  # there is no GPU to run it on
     launches.uses_kernels = lambda *_, **__: True
-    row_launches.target_of = lambda _: Target(hopper=True, sms=132)
     for tokens in (1, 16, 33):
         for name, args in arguments(tokens, 5120, BF16).items():
             getattr(ops, name)(*args)

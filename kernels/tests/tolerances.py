@@ -23,6 +23,11 @@ TOLERANCE = {
 EXACT = 1e-2
 # Of a sum that stays clear of the tensor cores' short accumulator.
 PRECISE = 5e-3
+# An engine's block, against weights that were never quantised: its worst row, and its gain.
+BLOCK, BLOCK_GAIN = {"bf16": 0.02, "fp8": 0.13}, 0.02
+# Two servers' log-probabilities, in the terms of `logprobs.Agreement`. Two FP8 backends round
+# activations differently.
+SERVED_ERROR, SERVED_GAIN, SERVED_STRAYS = {"bf16": 0.04, "fp8": 0.15}, 0.02, 0.1
 
 
 def row_errors(got, want):

@@ -10,7 +10,7 @@ from metashuffle_kernels import support
 from metashuffle_plugin.bench import machine, operands, reference, timing
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.peers import PEERS, ours
-from metashuffle_plugin.bench.results import BASELINES, Cell, Outcome, Rate
+from metashuffle_plugin.bench.results import BASELINES, OURS, Cell, Outcome, Rate
 from metashuffle_plugin.input_error import InputError
 
 _ROUTINGS = 8
@@ -64,15 +64,20 @@ class LayerBench:
     """One case's weights, on which its cells are measured. `faults` are by peer."""
 
     def __init__(
-        self, case: Case, peers: list[str], faults: dict[str, str], device: torch.device
+        self,
+        case: Case,
+        peers: list[str],
+        faults: dict[str, str],
+        device: torch.device,
+        force: str = "",
     ) -> None:
-        self._case, self._peers, self._faults = case, peers, faults
+        self._case, self._peers, self._faults, self._force = case, peers, faults, force
         self._source = operands.Source(device)
         self._weights = self._source.weights(case)
 
     def provider(self) -> str:
         """The provider that serves our layer, once that has been measured."""
-        return ours(self._case, self._weights).provider
+        return ours(self._case, self._weights, force=self._force).provider
 
     def measure(self, tokens: int, skew: float, rates: dict[Rate, float]) -> Cell:
         case, source, fp8 = self._case, self._source, self._case.precision != "bf16"
@@ -94,7 +99,7 @@ class LayerBench:
         )
         outcomes |= {name: Outcome("failed", fault) for name, fault in self._faults.items()}
 
-        active = sum(len(reference.route(case, routing)[1].unique()) for routing in routings)
+        active = sum(len(routing.topk(case.top_k).indices.unique()) for routing in routings)
         moved = active * case.expert_bytes // _ROUTINGS + 2 * x.nbytes
         flops = case.flops(tokens)
         floor = machine.floor_us(rates, flops, moved, fp8)
@@ -106,6 +111,7 @@ class LayerBench:
     ) -> list[Callable[[], torch.Tensor]]:
         if refusal := PEERS[name].refusal(self._case):
             raise timing.Skip(refusal)
-        layer = PEERS[name].build(self._case, self._weights)
+        build = partial(ours, force=self._force) if name == OURS else PEERS[name].build
+        layer = build(self._case, self._weights)
         count = _BASELINE_ROUTINGS if name in BASELINES else _ROUTINGS
         return [partial(layer, x, logits) for logits in routings[:count]]

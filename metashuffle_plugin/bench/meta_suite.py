@@ -7,6 +7,7 @@ import torch
 
 import metashuffle_kernels as ms
 from metashuffle_kernels.providers import fbgemm_wheel
+from metashuffle_kernels.reference import moe
 from metashuffle_plugin.bench import machine, operands, peers, reference, timing
 from metashuffle_plugin.bench.cases import PRESETS, Case
 from metashuffle_plugin.bench.layer_suite import BF16_TOLERANCE
@@ -84,7 +85,7 @@ class MetaBench:
 
     def layer(self, case: Case, published: str, target: float, tokens: int = 64) -> Cell:
         """The router, the shared expert and the routed ones, of which none is idle."""
-        source, routing = self._source, peers.routing(case)
+        source, routing = self._source, reference.routing(case)
         dense = Case("shared", case.precision, 1, 1, case.hidden, case.width)
         router = (source.normal(case.experts, case.hidden) / case.hidden**0.5).bfloat16()
         # Each token leans far towards one row of the router, in turn.
@@ -99,7 +100,7 @@ class MetaBench:
             routed, shared = sets[index]
             logits = (x.float() @ router.float().T).unsqueeze(0)
             expected = reference.layer_output(case, routed, x, logits)[0]
-            expected += reference.expert_output(dense, x.float(), shared, 0)
+            expected += moe(x, x[:, :1], shared, ms.Routing(1))
             return reference.row_error(output, expected)
 
         calls = [partial(forward, *weights) for weights in sets]

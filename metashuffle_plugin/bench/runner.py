@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from metashuffle_kernels.limits import MAX_TOKENS
+from metashuffle_kernels.tuning.force import Force
 from metashuffle_plugin.bench import layer_suite, machine, meta_suite, peers, timing, trials
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.output import Output
@@ -43,6 +44,7 @@ class Runner:
     skew: float = 0.0
     invariant: bool = False
     warm: bool = False
+    force: str = ""
 
     def __post_init__(self) -> None:
         self._device = machine.pick_device(self.cpu)
@@ -63,6 +65,10 @@ class Runner:
         names, absences = peers.choose(requested, self.invariant, self._device)
         if max(tokens) > MAX_TOKENS:
             raise InputError(f"--tokens has {max(tokens)}; use at most {MAX_TOKENS}")
+        try:
+            Force(self.force)
+        except ValueError as error:
+            raise InputError(f"--force: {error}") from None
         for case in cases:
             layer_suite.check(case, max(tokens), self._device)
         with self._progress as progress:
@@ -73,7 +79,7 @@ class Runner:
             results.cases = [SavedCase(**asdict(case)) for case in cases]
             task = progress.add_task("", total=len(cases) * len(tokens))
             for case, saved in zip(cases, results.cases, strict=True):
-                bench = layer_suite.LayerBench(case, names, faults[case], self._device)
+                bench = layer_suite.LayerBench(case, names, faults[case], self._device, self.force)
                 for count in tokens:
                     progress.update(task, description=printable(f"{case.label}, T={count}"))
                     cell = bench.measure(count, self.skew, results.rates)

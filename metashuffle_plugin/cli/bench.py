@@ -51,6 +51,9 @@ def bench(
     warm: Annotated[
         bool, Option("--warm", help="The peers have run here before: skip their trial runs.")
     ] = False,
+    force: Annotated[
+        str | None, Option(help="Our launch choices, such as path=pipelined,up.stages=3.")
+    ] = None,
     suite: Annotated[
         str | None, Option(help="layer, or meta for the figures that Meta published.")
     ] = None,
@@ -69,7 +72,7 @@ def bench(
     layer_options: dict[str, object] = {"presets": presets or None, "--config": config, "--tp": tp}
     layer_options |= {"--shape": shape, "--precision": precision, "--tokens": tokens}
     layer_options |= {"--skew": skew, "--peers": peers, "--cpu": cpu, "--warm": warm}
-    layer_options |= {"--batch-invariant": batch_invariant}
+    layer_options |= {"--batch-invariant": batch_invariant, "--force": force}
     with redirect_stdout(sys.stderr):
         if as_json:
             _refuse("--json", {"--markdown": markdown})
@@ -93,7 +96,7 @@ def bench(
 
             from metashuffle_plugin.bench.runner import Runner
 
-            runner = Runner(cpu, saved, skew=skew or 0.0, invariant=batch_invariant, warm=warm)
+            runner = Runner(cpu, saved, skew or 0.0, batch_invariant, warm, force or "")
             if suite == "meta":
                 results = runner.meta()
             else:

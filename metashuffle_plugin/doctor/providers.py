@@ -6,8 +6,8 @@ import torch
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import providers, settings
-from metashuffle_kernels.problem import Problem, describe
-from metashuffle_plugin.bench import operands, peers, reference
+from metashuffle_kernels.problem import Parameters, Spec, describe
+from metashuffle_plugin.bench import operands, reference
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.layer_suite import BF16_TOLERANCE
 from metashuffle_plugin.doctor.finding import Finding
@@ -28,8 +28,7 @@ def examine() -> list[Finding]:
     except RuntimeError as error:
         fix = "free the GPU, or pick another in CUDA_VISIBLE_DEVICES"
         return [variables, Finding("layer", "problem", one_line(error), fix)]
-    problem = describe(weights, peers.routing(_CASE), torch.bfloat16, ms.Activation())
-    able = [_provider(name, problem) for name in settings.PROVIDERS]
+    able = [_provider(name, weights) for name in settings.PROVIDERS]
     return [variables, *able, _run(source, weights)]
 
 
@@ -43,12 +42,15 @@ def _settings() -> Finding:
     return Finding("settings", "ok", detail or "the defaults")
 
 
-def _provider(name: str, problem: Problem) -> Finding:
+def _provider(name: str, weights: ms.ExpertWeights) -> Finding:
     title = f"provider {name}"
-    if name != "torch" and problem.device.type != "cuda":
+    if name != "torch" and not weights.w2.is_cuda:
         return Finding(title, "absent", "it needs a GPU")
+    spec = Spec(reference.routing(_CASE), torch.bfloat16, provider=name)
     try:
-        return Finding(title, "ok", providers.candidates(problem, name)[0].summary)
+        return Finding(
+            title, "ok", providers.candidates(describe(spec, Parameters(weights)))[0].summary
+        )
     except ValueError as error:
         cause, _, fix = str(error).partition(": ")[2].partition("; ")
         return Finding(title, "absent", cause, fix or None)
@@ -59,7 +61,7 @@ def _run(source: operands.Source, weights: ms.ExpertWeights) -> Finding:
     x = source.normal(_TOKENS, _CASE.hidden).bfloat16()
     logits = source.logits(1, _TOKENS, _CASE.experts, _CASE.top_k, 0.0)
     try:
-        layer = ms.MoELayer(weights, peers.routing(_CASE), max_tokens=_TOKENS)
+        layer = ms.MoELayer(weights, reference.routing(_CASE), max_tokens=_TOKENS)
         expected = reference.layer_output(_CASE, weights, x, logits)[0]
         error = reference.row_error(layer(x, logits[0]), expected)
     except Exception as failure:

@@ -1,18 +1,34 @@
 """The building blocks on the layer's own kernels. Each variant compiles at its first use."""
 
 import torch
-import triton.language as tl
 
-from metashuffle_kernels import choices
+from metashuffle_kernels import formats, tuning
+from metashuffle_kernels.formats.base import Projection
+from metashuffle_kernels.formats.tiles import as_weights
 from metashuffle_kernels.options import Routing
+from metashuffle_kernels.paths.scratch import Scratch
+from metashuffle_kernels.problem import Batch
 from metashuffle_kernels.providers.triton import kernel_refusal
-from metashuffle_kernels.stages import dispatch, gemm, launch, regroup, shuffle
-from metashuffle_kernels.stages.fusion import Gemm, fuse
-from metashuffle_kernels.stages.groups import as_groups, plan_groups
-from metashuffle_kernels.stages.operands import as_rows, as_weights, dense
-from metashuffle_kernels.stages.plan import COUNTERS, TILE_FIELDS, Plan, max_tiles
-from metashuffle_kernels.stages.routing import as_router
-from metashuffle_kernels.target import on_device, target_of
+from metashuffle_kernels.stages import launch
+from metashuffle_kernels.stages.gemm.epilogue import UNWEIGHTED
+from metashuffle_kernels.stages.gemm.grouped import Gemm, access
+from metashuffle_kernels.stages.gemm.tiled import tiled_gemm
+from metashuffle_kernels.stages.operands import as_rows, dense, tma_can_read
+from metashuffle_kernels.stages.route import shuffle
+from metashuffle_kernels.stages.route.groups import as_groups, plan_groups
+from metashuffle_kernels.stages.route.plan import new_plan
+from metashuffle_kernels.stages.route.top_k import as_router
+from metashuffle_kernels.stages.rows import regroup
+from metashuffle_kernels.tuning.choice import GemmShape, Load
+from metashuffle_kernels.tuning.target import on_device, target_of
+
+# With more groups, a launch that plans the tiles costs less than a search in every block.
+_SEARCHED_GROUPS = 256
+
+
+def run(device: torch.device, *launches: launch.Launch) -> None:
+    with on_device(device):
+        launch.run(launches, target_of(device).chained)
 
 
 def uses_kernels(device: torch.device, fp8: bool) -> bool:
@@ -31,15 +47,11 @@ def index_shuffling(
     top_k: int,
     result: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
 ) -> None:
-    tokens, experts = scores.shape
-    how = choices.choose_shuffling(tokens, experts, experts, top_k)
-    router = as_router(Routing(top_k), experts, kept, logits=dense(scores), valid_tokens=valid)
-    ids = scores.new_empty((tokens, top_k), dtype=torch.int32)
-    routes = shuffle.Routes(ids, torch.empty_like(ids, dtype=torch.float32))
-    counts = ids.new_empty((launch.cdiv(tokens, how.tokens) + 1, how.bins))
-    listing, chained = shuffle.as_listing(*result), target_of(scores.device).hopper
-    with on_device(scores.device):
-        launch.run(shuffle.shuffle(router, tokens, None, routes, counts, listing, how, chained))
+    (tokens, experts), scratch, batch = scores.shape, Scratch(scores.device), Batch(scores, scores)
+    how = tuning.choose_shuffling(tokens, experts, experts, top_k)
+    router = as_router(Routing(top_k), experts, kept, batch, valid_tokens=valid)
+    buffers = scratch.routes(tokens, top_k), scratch.counts(tokens, how)
+    run(scores.device, *shuffle.shuffle(router, batch, *buffers, shuffle.as_listing(*result), how))
 
 
 def grouped_gemm(
@@ -54,32 +66,32 @@ def grouped_gemm(
     specialize: bool,
 ) -> None:
     """x is [M, inner] and w is [G, N, inner]; their scales are [M, 1] and [G, N, 1]."""
-    (rows, inner), (count, columns, _) = x.shape, w.shape
+    (rows, inner), (count, channels, _) = x.shape, w.shape
     target = target_of(x.device, x.dtype != torch.float32)
-    regular = specialize and w.is_contiguous() and gemm.tma_can_read(w)
-    shape = choices.GemmShape(columns, inner, x.itemsize, regular=regular, out_bytes=out.itemsize)
-    load = choices.Load(min(count, rows), max(rows / count, 1))
-    block_m = choices.choose_block_m(load, x.itemsize, target)
+    regular = specialize and w.is_contiguous() and tma_can_read(w)
+    shape = GemmShape(channels, inner, x.itemsize, regular=regular, out_bytes=out.itemsize)
+    load = Load(min(count, rows), max(rows / count, 1))
+    block_m = target.rules.block_m(load, x.itemsize)
+    tiling = target.rules.tiling(shape, load, block_m, target.sms)
 
-    tiles = x.new_empty((max_tiles(rows, count, block_m), TILE_FIELDS), dtype=torch.int32)
     order = None if indices is None else dense(indices.where(indices < len(out), -1))
-    plan = Plan(order, None, None, tiles, tiles.new_empty(COUNTERS), tl.constexpr(block_m))
+    plan = new_plan(Scratch(x.device).take, rows, count, block_m)._replace(order=order)
+    format = formats.find(None, w.dtype)(w.dtype, (int(w_scale is not None), 0))
     g = Gemm(
         as_rows(dense(x), None if x_scale is None else dense(x_scale)),
-        as_weights(w, w_scale, (0, 0) if w_scale is None else (1, 0)),
-        as_rows(out),
-        plan,
-        fuse(scatter=order is not None, accumulate=order is not None, precise=precise),
-        None,
+        as_weights(format, Projection("w", w, w_scale, None, None, parts=1)),
+        *(as_rows(out), plan, UNWEIGHTED),
+        access(scatter=order is not None, accumulate=order is not None, precise=precise),
     )
-    tiling = choices.choose_tiling(shape, load, block_m, target)
-    groups, chained = as_groups(dense(sizes)), target.hopper
-    if choices.planning_pays(count, tiling):
-        launches = [plan_groups(groups, rows, plan, chained), dispatch.gemm(g, tiling, target)]
+    groups = as_groups(dense(sizes))
+    if tiling.pipelined:
+        from metashuffle_kernels.stages.gemm.pipelined.kernel import pipelined_gemm  # Gluon
+
+        run(x.device, plan_groups(groups, rows, plan), pipelined_gemm(g, tiling, counter=1))
+    elif count > _SEARCHED_GROUPS:
+        run(x.device, plan_groups(groups, rows, plan), tiled_gemm(g, tiling))
     else:
-        launches = [gemm.grouped_gemm(g, tiling, chained, groups)]
-    with on_device(x.device):
-        launch.run(launches)
+        run(x.device, tiled_gemm(g, tiling, groups))
 
 
 def regroup_rows(
@@ -91,11 +103,10 @@ def regroup_rows(
     out: torch.Tensor,
     totals: torch.Tensor,
 ) -> None:
-    chained, size = target_of(rows.device).hopper, len(kept) * len(counts)
+    size = len(kept) * len(counts)
     segments = regroup.Segments(*(counts.new_empty(size, dtype=torch.int64) for _ in range(2)))
-    launches = [regroup.lay_out(dense(counts), kept, rank_rows, segments, totals, chained)]
+    launches = [regroup.lay_out(dense(counts), kept, rank_rows, segments, totals)]
     if rows.numel():
         source, target = (t.view(-1).view(torch.uint8).view(len(t), -1) for t in (dense(rows), out))
-        launches.append(regroup.move(source, segments, target, to_experts, chained))
-    with on_device(rows.device):
-        launch.run(launches)
+        launches.append(regroup.move(source, segments, target, to_experts))
+    run(rows.device, *launches)

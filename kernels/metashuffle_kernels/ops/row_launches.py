@@ -2,13 +2,13 @@
 
 import torch
 
+from metashuffle_kernels.compile_time import constants
+from metashuffle_kernels.ops.launches import run
 from metashuffle_kernels.options import Activation
-from metashuffle_kernels.stages import launch
 from metashuffle_kernels.stages.activation import as_nonlinearity
-from metashuffle_kernels.stages.make_rows import Peak, Recipe, make_rows
 from metashuffle_kernels.stages.operands import Rows, as_rows, dense
-from metashuffle_kernels.stages.scatter_add import scatter_add
-from metashuffle_kernels.target import on_device, target_of
+from metashuffle_kernels.stages.rows.make_rows import Peak, Recipe, make_rows
+from metashuffle_kernels.stages.rows.scatter_add import scatter_add
 
 MaybeTensor = torch.Tensor | None
 
@@ -32,19 +32,15 @@ def make(
         scores,
         None if up is None else _in_place(up),
         None if up is None else as_nonlinearity(Activation("silu")),
-        *launch.constants(x.shape[1], 0 if scores is None else scores.shape[1]),
+        *constants(x.shape[1], 0 if scores is None else scores.shape[1]),
     )
-    peak, chained = Peak(ceiling, *launch.constants(floor)), target_of(x.device).hopper
+    peak = Peak(ceiling, *constants(floor))
     target = as_rows(out, None if scale is None else scale[:, None])
-    with on_device(x.device):
-        launch.run([make_rows(recipe, _dense(counts), clear, peak, target, chained)])
+    run(x.device, make_rows(recipe, _dense(counts), clear, peak, target))
 
 
 def add(parts: torch.Tensor, counts: MaybeTensor, tokens: torch.Tensor, out: torch.Tensor) -> None:
-    chained = target_of(out.device).hopper
-    operands = (dense(parts), _dense(counts), dense(tokens), as_rows(out))
-    with on_device(out.device):
-        launch.run([scatter_add(*operands, chained)])
+    run(out.device, scatter_add(dense(parts), _dense(counts), dense(tokens), as_rows(out)))
 
 
 def _dense(tensor: MaybeTensor) -> MaybeTensor:
@@ -52,5 +48,5 @@ def _dense(tensor: MaybeTensor) -> MaybeTensor:
 
 
 def _in_place(matrix: torch.Tensor) -> Rows:
-    """Gate and up are usually the halves of one matrix, and need no copy."""
+    """Gate and up are usually the two parts of one matrix, and need no copy."""
     return as_rows(matrix if matrix.stride(1) == 1 else dense(matrix))

@@ -13,7 +13,7 @@ from metashuffle_kernels.limits import (
     MAX_TOP_K,
 )
 from metashuffle_kernels.options import Routing
-from metashuffle_kernels.providers.pytorch import select_experts
+from metashuffle_kernels.reference import route
 
 Shuffled = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -90,7 +90,7 @@ def _in_torch(
 ) -> None:
     counts, experts, tokens = result
     rows = scores if valid is None else scores[: max(int(valid), 0)]
-    ids, routes = select_experts(rows, Routing(top_k))[0].flatten().sort(stable=True)
+    ids, routes = route(rows, Routing(top_k))[0].flatten().sort(stable=True)
     listed = (ids >= kept.start) & (ids < kept.stop)
     ids, routes = ids[listed], routes[listed]
     counts[:-2] = ids.bincount(minlength=scores.shape[1])

@@ -5,42 +5,39 @@ None is chained, since its neighbours in the stream are collectives and torch's 
 
 import torch
 
-from metashuffle_kernels import choices
+from metashuffle_kernels import tuning
 from metashuffle_kernels.limits import FP8, MAX_TOKENS
 from metashuffle_kernels.options import Routing
-from metashuffle_kernels.stages import add_up as adding
-from metashuffle_kernels.stages import launch, shuffle
-from metashuffle_kernels.stages import quantize as quantizing
-from metashuffle_kernels.stages.operands import as_rows, as_static_rows, dense
-from metashuffle_kernels.stages.routing import as_router
+from metashuffle_kernels.paths.scratch import Scratch
+from metashuffle_kernels.problem import Batch
+from metashuffle_kernels.stages import launch
+from metashuffle_kernels.stages.operands import dense, with_static_scale
+from metashuffle_kernels.stages.route.shuffle import select
+from metashuffle_kernels.stages.route.top_k import as_router
+from metashuffle_kernels.stages.rows import add_up as adding
+from metashuffle_kernels.stages.rows import quantize as quantizing
 
 
 def route(
-    routing: Routing, experts: int, router: dict[str, torch.Tensor], padding: torch.Tensor | None
+    batch: Batch, routing: Routing, experts: int, bias: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    given = next(iter(router.values()))
-    ids = given.new_empty((len(given), routing.top_k), dtype=torch.int32)
-    routes = shuffle.Routes(ids, torch.empty_like(ids, dtype=torch.float32))
-    if len(ids):
-        tensors = {name: dense(tensor) for name, tensor in router.items()}
-        rule = as_router(routing, experts, range(experts), **tensors)
+    routes = Scratch(batch.x.device).routes(len(batch.x), routing.top_k)
+    if len(batch.x):
+        router = as_router(
+            routing, experts, range(experts), batch, bias if bias is None else dense(bias)
+        )
         # The blocks of a large batch serve a small one too, so one compiled kernel is enough.
-        how = choices.choose_shuffling(MAX_TOKENS, experts, experts, routing.top_k)
-        padding = None if padding is None else padding.contiguous()
-        launch.run([shuffle.select(rule, len(ids), padding, routes, None, how, False)])
+        how = tuning.choose_shuffling(MAX_TOKENS, experts, experts, routing.top_k)
+        launch.run([select(router, batch, routes, None, how)])
     return routes.ids, routes.weights
 
 
 def quantize(x: torch.Tensor, static: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-    values = x.new_empty(x.shape, dtype=FP8)
-    if static is None:
-        scale = x.new_empty((len(x), 1), dtype=torch.float32)
-        rows = as_rows(values, scale)
-    else:
-        scale, rows = static.view(1, 1).expand(len(x), 1), as_static_rows(values, static)
+    rows = with_static_scale(Scratch(x.device).rows(len(x), x.shape[1], FP8), static)
     if len(x):
-        launch.run([quantizing.quantize(dense(x), rows, False)])
-    return values, scale
+        launch.run([quantizing.quantize(dense(x), rows)])
+    assert rows.scale is not None
+    return rows.data, rows.scale.view(-1, 1).expand(len(x), 1)
 
 
 def add_up(
@@ -53,5 +50,5 @@ def add_up(
 ) -> torch.Tensor:
     out = parts.new_empty((tokens, parts.shape[1]), dtype=dtype)
     if tokens:
-        launch.run([adding.add_up(parts, positions, ranks, shared, out, False)])
+        launch.run([adding.add_up(parts, positions, ranks, shared, out)])
     return out

@@ -9,15 +9,16 @@ import torch.distributed as dist
 
 from metashuffle_kernels.checks import check_choice, check_int, check_tensor, check_type
 from metashuffle_kernels.inference import without_backward
+from metashuffle_kernels.layer import layer_dtype
 from metashuffle_kernels.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_TOKENS
 from metashuffle_kernels.options import SWIGLU, Activation, Routing
 from metashuffle_kernels.parallel import pytorch
 from metashuffle_kernels.parallel.grid import Grid, agree, errors_shared
-from metashuffle_kernels.parallel.overlap import meanwhile
 from metashuffle_kernels.parallel.peers import Milestone, Peers
 from metashuffle_kernels.parallel.shard import Shard
 from metashuffle_kernels.parallel.trips import EagerTrip, GraphTrip
-from metashuffle_kernels.target import on_device
+from metashuffle_kernels.problem import Batch, Parameters, Spec
+from metashuffle_kernels.tuning.target import on_device
 from metashuffle_kernels.weights import ExpertWeights
 
 MODES = ("eager", "graph")
@@ -73,9 +74,10 @@ class ExpertParallelLayer:
             with errors_shared(self._grid):
                 _check_options(mode, max_tokens, timeout)
                 self._capacity = self._grid.shares(max_tokens)[0]
-                tensors = (expert_map, correction_bias, shared_expert)
-                options = (*tensors, dtype, activation, precise, provider)
-                self._shard = shard = Shard(self._grid, weights, routing, self._capacity, *options)
+                dtype = layer_dtype(weights, dtype)
+                spec = Spec(routing, dtype, activation, precise, False, self._capacity, provider)
+                parameters = Parameters(weights, shared_expert, expert_map, correction_bias)
+                self._shard = shard = Shard(self._grid, spec, parameters)
                 if mode == "graph" and weights.w2.is_cuda and shard.steps is pytorch:
                     raise ValueError("provider 'torch' syncs with the host, so use mode 'eager'")
             settings = {"mode": mode, "max_tokens": max_tokens, **shard.settings}
@@ -100,9 +102,7 @@ class ExpertParallelLayer:
         self._check_call(x, padding_mask)
         shape = (len(x), self._shard.experts)
         check_tensor("router_logits", router_logits, shape, FLOAT_DTYPES, self._device)
-        with self._in_step():
-            out = self._forward(x, {"logits": router_logits}, padding_mask)
-        return without_backward(out, (x, router_logits, *self._shard.tensors))
+        return self._serve(Batch(x, router_logits, padding_mask=padding_mask))
 
     def experts(
         self,
@@ -114,34 +114,33 @@ class ExpertParallelLayer:
     ) -> torch.Tensor:
         """Like calling the layer, on routes that the caller chose. See `MoELayer.experts`."""
         self._check_call(x, padding_mask)
-        shape = (len(x), self._shard.routing.top_k)
+        shape = (len(x), self._shard.spec.routing.top_k)
         check_tensor("topk_ids", topk_ids, shape, INDEX_DTYPES, self._device)
         check_tensor("topk_weights", topk_weights, shape, FLOAT_DTYPES, self._device)
-        with self._in_step():
-            out = self._forward(x, {"ids": topk_ids, "weights": topk_weights}, padding_mask)
-        return without_backward(out, (x, topk_weights, *self._shard.tensors))
+        return self._serve(Batch(x, None, topk_ids, topk_weights, padding_mask=padding_mask))
 
     def synchronize(self) -> None:
         """Wait for the current stream, or raise TimeoutError. Nothing else watches a replay."""
         with self._in_step():
             Milestone(self._device).wait(self._grid.timeout)
 
-    def _forward(
-        self, x: torch.Tensor, router: dict[str, torch.Tensor], padding: torch.Tensor | None
-    ) -> torch.Tensor:
-        grid, shard, tokens = self._grid, self._shard, len(x)
-        share = grid.own_share(tokens)
-        x, router = x[share], {name: tensor[share] for name, tensor in router.items()}
-        padding = None if padding is None else padding[share]
+    def _serve(self, batch: Batch) -> torch.Tensor:
+        with self._in_step():
+            out = self._forward(batch)
+        return without_backward(out, [*batch, *self._shard.parameters.contents()])
 
-        ids, weights = shard.steps.route(shard.routing, shard.experts, router | shard.bias, padding)
+    def _forward(self, batch: Batch) -> torch.Tensor:
+        grid, shard, tokens = self._grid, self._shard, len(batch.x)
+        x = (batch := batch.rows(grid.own_share(tokens))).x
+        rule = (shard.spec.routing, shard.experts, shard.parameters.correction_bias)
+        ids, weights = shard.steps.route(batch, *rule)
         rows = shard.pack(x, ids, weights)
         trip: EagerTrip | GraphTrip
         if self._mode == "eager":
             trip = EagerTrip(grid, self._owners[ids], tokens)
         else:
             trip = GraphTrip(grid, self._capacity)
-        with meanwhile(shard.shared, x, padding) as shared:
+        with shard.shared_meanwhile(batch) as shared:
             arrived = trip.send(rows)
             results = shard.apply(grid.local.gather(arrived, trip.arrivals))
             returned = trip.bring_back(self._reduce_scatter(results, trip.arrivals))
@@ -158,7 +157,7 @@ class ExpertParallelLayer:
         return self._shard.steps.add_up(parts, None, local.size, None, own, parts.dtype)
 
     def _check_call(self, x: torch.Tensor, padding: torch.Tensor | None) -> None:
-        check_tensor("x", x, ("T", self._shard.hidden), (self._shard.dtype,), self._device)
+        check_tensor("x", x, ("T", self._shard.hidden), (self._shard.spec.dtype,), self._device)
         if len(x) > self._max_tokens:
             raise ValueError(
                 f"x has {len(x)} tokens, over the max_tokens of {self._max_tokens}: split it"

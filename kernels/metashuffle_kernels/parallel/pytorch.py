@@ -2,26 +2,8 @@
 
 import torch
 
-from metashuffle_kernels.options import Routing
-from metashuffle_kernels.providers.pytorch import quantize as quantize
-from metashuffle_kernels.providers.pytorch import select_experts
-
-
-def route(
-    routing: Routing, experts: int, router: dict[str, torch.Tensor], padding: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Global int32 ids with -1 for a dropped route, and float32 weights, each [T, K].
-
-    `router` has either "logits" and perhaps their correction "bias", or "ids" and "weights".
-    """
-    if "logits" in router:
-        ids, weights = select_experts(router["logits"], routing, router.get("bias"))
-    else:
-        ids, weights = router["ids"], router["weights"]
-    keep = (ids >= 0) & (ids < experts)
-    if padding is not None:
-        keep &= ~padding[:, None]
-    return ids.where(keep, -1).int(), weights.float() * routing.scaling_factor
+from metashuffle_kernels.providers.pytorch import route as route
+from metashuffle_kernels.reference import quantize as quantize
 
 
 def add_up(
@@ -32,7 +14,7 @@ def add_up(
     tokens: int,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    """See `stages.add_up`."""
+    """See `stages.rows.add_up`."""
     total = parts.new_zeros((tokens, parts.shape[1]), dtype=torch.float32)
     for rank in range(ranks):
         if positions is None:

@@ -1,5 +1,7 @@
 """This rank's part of the layer: all that can be checked, built and run without the others."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
@@ -7,101 +9,88 @@ from types import ModuleType
 import torch
 
 from metashuffle_kernels.checks import check_tensor
-from metashuffle_kernels.layer import PartialLayer
-from metashuffle_kernels.limits import FLOAT_DTYPES, FP8, MAX_TOKENS
-from metashuffle_kernels.options import Activation, Routing, check_routing
+from metashuffle_kernels.layer import BoundLayer
+from metashuffle_kernels.limits import FLOAT_DTYPES, MAX_TOKENS
+from metashuffle_kernels.options import check_routing
 from metashuffle_kernels.parallel import pytorch, wire
 from metashuffle_kernels.parallel.grid import Grid
-from metashuffle_kernels.shared_expert import check_shared_expert
-from metashuffle_kernels.weights import ExpertWeights, scale_block
+from metashuffle_kernels.prepared import prepare_shared
+from metashuffle_kernels.problem import Batch, Parameters, Spec
+from metashuffle_kernels.side_stream import beside
+from metashuffle_kernels.weights import ExpertWeights, format_of
 
 
 class Shard:
-    """The arguments are those of `ExpertParallelLayer`; `capacity` is the largest share.
+    """`spec.max_tokens` is the largest share.
 
     Attributes:
         held: the global ids of the experts on this rank.
-        bias: the correction bias, if any, as an entry for `steps.route`.
         settings: what must be the same on all ranks.
         steps: `launches` or its twin `pytorch`, according to the provider.
     """
 
-    def __init__(
-        self,
-        grid: Grid,
-        weights: ExpertWeights,
-        routing: Routing,
-        capacity: int,
-        expert_map: torch.Tensor | None,
-        correction_bias: torch.Tensor | None,
-        shared_expert: ExpertWeights | None,
-        dtype: torch.dtype | None,
-        activation: Activation,
-        precise: bool,
-        provider: str | None,
-    ) -> None:
-        expert_map = _own_map(grid, weights, expert_map)
-        self._weights, self.routing, self.dtype = weights, routing, dtype or weights.w2.dtype
-        self.experts, self.hidden = len(expert_map), weights.w2.shape[1]
+    def __init__(self, grid: Grid, spec: Spec, parameters: Parameters) -> None:
+        weights, shared, _, bias = self.parameters = parameters
+        expert_map = _own_map(grid, weights, parameters.expert_map)
+        self.spec, self.experts, self.hidden = spec, len(expert_map), weights.w2.shape[1]
         self.held: list[int] = (expert_map >= 0).nonzero().flatten().tolist()
-        wire.check_row(self.hidden, weights.w2.dtype)
+        self._wire_dtype = format_of(weights).operand_dtype(spec.dtype)
+        wire.check_row(self.hidden, self._wire_dtype)
 
-        build = partial(
-            PartialLayer, dtype=dtype, activation=activation, precise=precise, provider=provider
-        )
-        most = min(capacity * grid.local.size * grid.hosts.size, MAX_TOKENS)
-        scaled_already = replace(routing, scaling_factor=1.0)
-        self._routed = build(
-            weights,
-            scaled_already,
-            router_dtype=torch.int32,
-            expert_map=expert_map,
-            max_tokens=most,
-        )
-        check_routing(routing, self.experts, correction_bias is not None)
-        if correction_bias is not None:
-            size, device = (self.experts,), weights.w2.device
-            check_tensor("correction_bias", correction_bias, size, FLOAT_DTYPES, device)
-        self.bias = {} if correction_bias is None else {"bias": correction_bias}
-        self.steps, self.shared = _steps_for(self._routed.provider), None
-        if shared_expert is not None:
-            check_shared_expert(shared_expert, weights)
-            build = partial(build, dtype=self.dtype, router_dtype=torch.float32)
-            self.shared = build(shared_expert, Routing(1), max_tokens=capacity)
-        self.tensors = [correction_bias, *vars(weights).values()]
-        self.tensors += vars(shared_expert).values() if shared_expert else []
+        most = min(spec.max_tokens * grid.local.size * grid.hosts.size, MAX_TOKENS)
+        scaled_already = replace(spec.routing, scaling_factor=1.0)
+        routed = replace(spec, routing=scaled_already, max_tokens=most, partial=True)
+        self._routed = BoundLayer(routed, Parameters(weights, expert_map=expert_map), torch.int32)
+        check_routing(spec.routing, self.experts, bias is not None)
+        if bias is not None:
+            check_tensor("correction_bias", bias, (self.experts,), FLOAT_DTYPES, weights.w2.device)
+        self.steps = _steps_for(self._routed.provider)
+        self._shared = None if shared is None else prepare_shared(spec, shared, weights)
         self._warm_up()
         self.settings: dict[str, object] = {
-            "routing": routing,
-            "the use of correction_bias": correction_bias is not None,
-            "dtype": self.dtype,
-            "activation": activation,
-            "precise": precise,
+            "routing": spec.routing,
+            "the use of correction_bias": bias is not None,
+            "dtype": spec.dtype,
+            "activation": spec.activation,
+            "precise": spec.precise,
             "the number of experts": self.experts,
             "the form of weights": _form(weights),
-            "the form of shared_expert": None if shared_expert is None else _form(shared_expert),
+            "the form of shared_expert": None if shared is None else _form(shared),
         }
 
     def pack(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """The tokens as rows for the wire, quantised if the weights are."""
+        """The tokens as rows for the wire, quantised if the experts multiply them so."""
         scale = None
-        if self._weights.w2.dtype == FP8:
-            x, scale = self.steps.quantize(x, self._weights.input_scale)
+        if x.dtype != self._wire_dtype:
+            x, scale = self.steps.quantize(x, self.parameters.weights.input_scale)
         return wire.pack(wire.Tokens(x, ids, weights, scale))
 
     def apply(self, rows: torch.Tensor) -> torch.Tensor:
         """For each row from the wire, the sum over its experts on this rank, [rows, D]."""
-        out = rows.new_empty((len(rows), self.hidden), dtype=self._routed.out_dtype)
+        out = rows.new_empty((len(rows), self.hidden), dtype=self.spec.wide_dtype)
         for first in range(0, len(rows), MAX_TOKENS):
             piece = slice(first, first + MAX_TOKENS)
-            t = wire.unpack(rows[piece], self._weights.w2.dtype, self.routing.top_k)
+            t = wire.unpack(rows[piece], self._wire_dtype, self.spec.routing.top_k)
             self._routed.experts(t.x, t.ids, t.weights, x_scale=t.x_scale, out=out[piece])
         return out
 
+    @contextmanager
+    def shared_meanwhile(self, batch: Batch) -> Iterator[torch.Tensor | None]:
+        """Yields the shared expert's result, which is ready after the body."""
+        x, weights = batch.x, self.parameters.shared_expert
+        if self._shared is None or weights is None or len(x) == 0:
+            yield None
+            return
+        self._shared.check_form(Parameters(weights))
+        out = x.new_empty(x.shape, dtype=self.spec.wide_dtype)
+        # Not urgent: the collectives are the longer path, and must not queue behind it.
+        with beside(partial(self._shared.run_shared, weights, batch, out), x.device, urgent=False):
+            yield out
+
     def _warm_up(self) -> None:
         """Compile the experts for rows as they arrive, before any rank has to wait for that."""
-        x = self._weights.w2.new_zeros((1, self.hidden), dtype=self.dtype)
-        ids = x.new_full((1, self.routing.top_k), -1, dtype=torch.int32)
+        x = self.parameters.weights.w2.new_zeros((1, self.hidden), dtype=self.spec.dtype)
+        ids = x.new_full((1, self.spec.routing.top_k), -1, dtype=torch.int32)
         self.apply(self.pack(x, ids, ids.float()))
 
 
@@ -130,9 +119,6 @@ def _steps_for(provider: str) -> ModuleType:
 
 
 def _form(weights: ExpertWeights) -> str:
-    _, hidden, width = weights.w2.shape
-    form = f"D={hidden} F={width} {weights.w2.dtype}"
-    if weights.w2.dtype != FP8:
-        return form
+    (_, hidden, width), format = weights.w2.shape, format_of(weights)
     static = None if weights.input_scale is None else weights.input_scale.item()
-    return f"{form} with scale blocks {scale_block(weights)} and input_scale {static}"
+    return f"D={hidden} F={width * format.PACKING} {format} with input_scale {static}"

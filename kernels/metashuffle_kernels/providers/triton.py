@@ -1,4 +1,4 @@
-"""The layer on our Triton kernels, tuned for Hopper or portable."""
+"""The layer on our Triton kernels, tuned for the GPU or portable."""
 
 from collections.abc import Hashable
 from functools import cache
@@ -7,14 +7,14 @@ from typing import ClassVar
 import torch
 from triton.compiler import CompiledKernel
 
-from metashuffle_kernels import choices, pipeline, scratch
-from metashuffle_kernels.problem import Batch, Problem, scale_group
-from metashuffle_kernels.providers.base import Provider, layout_of
+from metashuffle_kernels import paths, tuning
+from metashuffle_kernels.limits import FP8
+from metashuffle_kernels.problem import Call, Problem
+from metashuffle_kernels.providers.base import Provider
 from metashuffle_kernels.stages import launch
-from metashuffle_kernels.stages.gemm import tma_can_read
-from metashuffle_kernels.target import capability, on_device, target_of
-from metashuffle_kernels.tiling import Choice
-from metashuffle_kernels.weights import ExpertWeights
+from metashuffle_kernels.stages.operands import tma_can_read
+from metashuffle_kernels.tuning.choice import Choice
+from metashuffle_kernels.tuning.target import capability, on_device, target_of
 
 
 class PortableProvider(Provider):
@@ -22,10 +22,9 @@ class PortableProvider(Provider):
     summary = "portable Triton kernels"
     tuned: ClassVar[bool] = False
 
-    def __init__(self, problem: Problem, max_tokens: int) -> None:
-        super().__init__(problem, max_tokens)
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
         self._target = target_of(problem.device, self.tuned)
-        self._buckets = [t for t in choices.BUCKETS if t <= choices.bucket(max_tokens)]
         self._regular = False
         self._kernels: dict[Hashable, list[CompiledKernel]] = {}
         self._choice = cache(self._choose)
@@ -33,70 +32,65 @@ class PortableProvider(Provider):
 
     @classmethod
     def refusal(cls, problem: Problem) -> str | None:
-        return kernel_refusal(problem.device, problem.fp8)
+        return kernel_refusal(problem.device, problem.operand_dtype == FP8)
 
-    def _build(self, weights: ExpertWeights, example: Batch) -> None:
+    def _build(self, example: Call) -> None:
+        weights = example.parameters.weights
         self._regular = all(
             w.is_contiguous() and tma_can_read(w) for w in (weights.w13, weights.w2)
         )
         if launch.INTERPRETED:
             return
         # T is no part of a compiled kernel, so one padding row takes each choice everywhere.
-        out = torch.empty_like(example.out[:1])
+        out, chained = torch.empty_like(example.out[:1]), self._target.chained
         mask = torch.ones(1, dtype=torch.bool, device=out.device)
-        batch = example.rows(slice(1))._replace(out=out, padding_mask=mask, workspace=None)
-        made = (self._choice(tokens, self._x_group(batch)) for tokens in self._buckets)
-        launches = [
-            step
-            for choice in dict.fromkeys(made)
-            for step in pipeline.forward(self.problem, self._target, choice, weights, batch)
-        ]
+        batch = example.batch.rows(slice(1))._replace(padding_mask=mask)
+        made = (
+            self._choice(t, batch.x_group) for t in tuning.buckets(self.problem.spec.max_tokens)
+        )
+        call = Call(example.parameters, batch, out)
+        chains = [paths.forward(self.problem, choice, call) for choice in dict.fromkeys(made)]
         with on_device(out.device):
-            launch.compile_all(launches)
-            launch.run(launches)
+            launch.compile_all([step for chain in chains for step in chain], chained)
+            for chain in chains:
+                launch.run(chain, chained)
 
     def workspace_bytes(self, tokens: int) -> int:
         return self._workspace_bytes(tokens)
 
-    def _run(self, weights: ExpertWeights, batch: Batch) -> None:
-        x_group = self._x_group(batch)
-        choice = self._choice(choices.bucket(len(batch.x)), x_group)
-        # All that Triton specialises on. T is not, and inputs reach the kernels in one layout.
-        dtypes = tuple(None if t is None else t.dtype for t in batch)
-        in_place = layout_of(weights, batch.expert_map, batch.correction_bias)
-        form = (choice, x_group, dtypes, in_place)
-        with on_device(batch.x.device):
-            launches = pipeline.forward(self.problem, self._target, choice, weights, batch)
-            if form in self._kernels and not launch.INTERPRETED:
-                launch.run_again(launches, self._kernels[form])
+    def _run(self, call: Call) -> None:
+        kind, chained = call.batch.kind, self._target.chained
+        choice = self._choice(tuning.bucket(len(call.out)), kind.x_group)
+        with on_device(call.out.device):
+            launches = paths.forward(self.problem, choice, call)
+            # Triton specialises on nothing else: not on T, and inputs reach it in one layout.
+            if (kernels := self._kernels.get((choice, kind))) and not launch.INTERPRETED:
+                launch.run_again(launches, kernels, chained)
             else:
-                self._kernels[form] = launch.run(launches)
-
-    def _x_group(self, batch: Batch) -> int:
-        return 0 if batch.x_scale is None else scale_group(self.problem.hidden, batch.x_scale)
+                self._kernels[choice, kind] = launch.run(launches, chained)
 
     def _choose(self, tokens: int, x_group: int) -> Choice:
-        return choices.choose(self.problem, self._target, tokens, self._regular, x_group)
+        return tuning.choose(self.problem, self._target, tokens, self._regular, x_group)
 
     def _largest_workspace(self, tokens: int) -> int:
         """A smaller batch can need more, under another choice, so take the most of any."""
         return max(
-            scratch.workspace_bytes(self.problem, self._choice(size, group), min(size, tokens))
-            for size in self._buckets[: self._buckets.index(choices.bucket(tokens)) + 1]
-            for group in ((0, 32) if self.problem.fp8 else (0,))
+            paths.workspace_bytes(self.problem, self._choice(size, group), min(size, tokens))
+            for size in tuning.buckets(tokens)
+            for group in ((0, 32) if self.problem.quantizes else (0,))
         )
 
 
-class HopperProvider(PortableProvider):
+class TunedProvider(PortableProvider):
     name = "triton"
     summary = "Triton kernels tuned for Hopper"
     tuned = True
 
     @classmethod
     def refusal(cls, problem: Problem) -> str | None:
-        if not target_of(problem.device).hopper or launch.INTERPRETED:
+        if not target_of(problem.device).architecture or launch.INTERPRETED:
             return "it needs a Hopper GPU"
-        return "it has no float32 kernels" if problem.weight_dtype == torch.float32 else None
+        return "it has no float32 kernels" if problem.operand_dtype == torch.float32 else None
 
 
 def kernel_refusal(device: torch.device, fp8: bool) -> str | None:

@@ -7,20 +7,24 @@ import triton
 import triton.language as tl
 
 from metashuffle_kernels.checks import check_choice
+from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.options import ACTIVATIONS, Activation
-from metashuffle_kernels.stages.launch import constants
 
 _SILU, _GELU, _GELU_TANH, _RELU2 = constants(
     *map(ACTIVATIONS.index, ("silu", "gelu", "gelu_tanh", "relu2"))
 )
+_LINEAR = tl.constexpr(-1)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _SQRT_HALF = tl.constexpr(math.sqrt(0.5))
 _TANH_SLOPE = tl.constexpr(math.sqrt(8 / math.pi))
 
 
 class Nonlinearity(NamedTuple):
-    KIND: tl.constexpr  # an index into ACTIVATIONS
+    KIND: tl.constexpr  # an index into ACTIVATIONS, or _LINEAR
     LIMIT: tl.constexpr  # 0 for none
+
+
+LINEAR = Nonlinearity(_LINEAR, tl.constexpr(0.0))
 
 
 def as_nonlinearity(activation: Activation) -> Nonlinearity:
@@ -42,9 +46,11 @@ def activate(gate: tl.tensor, up: tl.tensor, rule: Nonlinearity) -> tl.tensor:
         factor = gate * (0.5 + 0.5 * tl.erf(gate * _SQRT_HALF))
     elif rule.KIND == _GELU_TANH:
         factor = _times_sigmoid(gate, gate * (1 + 0.044715 * gate * gate) * _TANH_SLOPE)
-    else:
-        tl.static_assert(rule.KIND == _RELU2)
+    elif rule.KIND == _RELU2:
         factor = tl.where(up < 0, 0.0, up)
+    else:
+        tl.static_assert(rule.KIND == _LINEAR, "this activation has no kernel")
+        factor = 1.0
     return factor * up
 
 

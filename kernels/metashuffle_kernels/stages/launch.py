@@ -1,84 +1,98 @@
-"""Kernel launches as values, and the chaining of one launch to the next.
+"""Kernel launches as values, and the chain that lets one overlap the next.
 
-On Hopper the launches of a call are chained (programmatic dependent launch): a kernel may start
-while the one before it runs. Two rules keep that safe:
-
-- The first kernel of a call waits before it releases the next. Whatever precedes the call is
-  therefore complete when any later kernel starts.
-- Every kernel waits before it ends, so the end of one implies the end of all before it.
+On Hopper a call's launches are chained (programmatic dependent launch): a kernel may start once the
+one before it has *released* it, and then *waits* for that one to end. Every kernel waits before it
+ends, so the end of one implies the end of all before it. What a kernel reads ahead of its wait is
+declared in its launch, and `check_chain` refuses an order in which that could still be unwritten.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from functools import lru_cache
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from triton.compiler import CompiledKernel
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from metashuffle_kernels.checks import overlap
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
 class Launch(NamedTuple):
+    """`writes` and `early` are tensors, or records that hold them."""
+
     kernel: Any
     grid: tuple[int, ...]
-    args: tuple[Any, ...]
-    chained: bool
+    args: Sequence[Any]
+    writes: object
     warps: int = 4
     stages: int = 1
+    early: object = None  # what the kernel reads before it waits
+    releases_early: bool = False  # it releases the next kernel before it waits
 
-    @property
-    def keywords(self) -> dict[str, Any]:
+    def keywords(self, chained: bool) -> dict[str, Any]:
         """Every kernel's last parameter is CHAINED; the others here are the compiler's."""
-        options = {"CHAINED": self.chained, "num_warps": self.warps, "num_stages": self.stages}
+        options = {"CHAINED": chained, "num_warps": self.warps, "num_stages": self.stages}
         options["enable_fp_fusion"] = True  # Triton 3.9 warns that this default will change.
-        return options | {"launch_pdl": True} if self.chained else options
+        return options | {"launch_pdl": True} if chained else options
 
 
-def run(launches: Iterable[Launch]) -> list[CompiledKernel]:
+def check_chain(launches: Sequence[Launch]) -> None:
+    # Those that may still run when the next starts. None stands for whatever preceded the call.
+    running: list[Launch | None] = [None]
+    for launch in launches:
+        for read in _tensors(launch.early):
+            for other in running:
+                if other is None or any(overlap(read, t) for t in _tensors(other.writes)):
+                    writer = "an earlier call" if other is None else other.kernel.__name__
+                    raise RuntimeError(
+                        f"{launch.kernel.__name__} reads a tensor before it waits, while {writer} "
+                        "may be writing it; put a launch that waits first between them"
+                    )
+        running = [*running, launch] if launch.releases_early else [launch]
+
+
+def _tensors(record: object) -> Iterator[torch.Tensor]:
+    if isinstance(record, torch.Tensor):
+        yield record
+    elif isinstance(record, tuple):
+        for field in record:
+            yield from _tensors(field)
+
+
+def run(launches: Sequence[Launch], chained: bool = False) -> list[CompiledKernel]:
     """Return the kernels that Triton found or compiled for the launches."""
-    return [launch.kernel[launch.grid](*launch.args, **launch.keywords) for launch in launches]
+    if chained:
+        check_chain(launches)
+    return [each.kernel[each.grid](*each.args, **each.keywords(chained)) for each in launches]
 
 
-def run_again(launches: Iterable[Launch], kernels: list[CompiledKernel]) -> None:
+def run_again(launches: Sequence[Launch], kernels: list[CompiledKernel], chained: bool) -> None:
     """Skip Triton's search for the kernels, which takes longer than the rest of a call.
 
     Nothing is checked. The launches may differ from those that `run` got only in their grids, in
     unspecialised arguments, and in the addresses and lengths of tensors that are aligned alike.
     """
     for launch, kernel in zip(launches, kernels, strict=True):
-        kernel[(*launch.grid, 1, 1)[:3]](*launch.args, launch.chained)
+        kernel[(*launch.grid, 1, 1)[:3]](*launch.args, chained)
 
 
-def compile_all(launches: Iterable[Launch]) -> None:
+def compile_all(launches: Sequence[Launch], chained: bool) -> None:
     """Compile on several threads. Running the launches afterwards compiles nothing."""
 
     def compile_on(pool: ThreadPoolExecutor) -> None:
         with triton.AsyncCompileMode(pool):
             for launch in launches:
-                launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.keywords)
+                launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.keywords(chained))
 
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         # After a compile error Triton 3.6 leaves the mode switched on; the copy contains that.
         copy_context().run(compile_on, pool)
-
-
-@lru_cache(maxsize=None, typed=True)
-def constants(*values: object) -> tuple[tl.constexpr, ...]:
-    """Mark fields of a tuple argument as known at compile time."""
-    return tuple(map(tl.constexpr, values))
-
-
-def cdiv(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def ceil_pow2(n: int) -> int:
-    return 1 << (n - 1).bit_length()
 
 
 @triton.jit

@@ -1,35 +1,32 @@
 """The layers that can be timed. Each takes `x` [T, D] and logits [T, E], and gives [T, D]."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 
 import torch
 
 import metashuffle_kernels as ms
+from metashuffle_kernels.layer import BoundLayer
+from metashuffle_kernels.problem import Parameters, Spec
 from metashuffle_kernels.providers import fbgemm_wheel
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.peers import fbgemm, pytorch, vllm
 from metashuffle_plugin.bench.peers.base import Layer
+from metashuffle_plugin.bench.reference import routing
 from metashuffle_plugin.bench.results import INVARIANT, OURS
 from metashuffle_plugin.input_error import InputError
 
 
-def routing(case: Case) -> ms.Routing:
-    if case.llama4:
-        return ms.Routing(1, scoring="sigmoid", weight_on_input=True)
-    return ms.Routing(case.top_k, renormalize=True)
-
-
-def ours(case: Case, weights: ms.ExpertWeights, batch_invariant: bool = False) -> ms.MoELayer:
-    return ms.MoELayer(
-        weights,
-        routing(case),
-        dtype=torch.bfloat16,
-        activation=ms.Activation(case.activation),
-        batch_invariant=batch_invariant,
+def ours(
+    case: Case, weights: ms.ExpertWeights, batch_invariant: bool = False, force: str = ""
+) -> BoundLayer:
+    spec = Spec(
+        routing(case), torch.bfloat16, ms.Activation(case.activation), False, batch_invariant
     )
+    spec = replace(spec, force=force, provider="triton") if force else spec
+    return BoundLayer(spec, Parameters(weights), spec.dtype)
 
 
 def _vllm_missing() -> str | None:

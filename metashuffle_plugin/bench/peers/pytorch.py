@@ -3,14 +3,25 @@
 import torch
 
 import metashuffle_kernels as ms
+from metashuffle_kernels import reference
+from metashuffle_kernels.weights import format_of, projections
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.peers.base import Layer
-from metashuffle_plugin.bench.reference import activate, dequantized, route
 from metashuffle_plugin.bench.timing import Skip
 
 # Padding is tried only if it needs no more than this: a share of a GPU's memory, or on the CPU.
 _PADDING_GPU_SHARE = 0.3
 _PADDING_CPU_BYTES = 2**31
+
+
+def route(case: Case, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The routes' weights in float32 and their experts in int64, both [T, K], in few kernels."""
+    best, ids = logits.max(-1, keepdim=True) if case.llama4 else logits.topk(case.top_k)
+    return best.float().sigmoid() if case.llama4 else best.float().softmax(-1), ids
+
+
+def activate(case: Case, x: torch.Tensor) -> torch.Tensor:
+    return reference.activate(x, ms.Activation(case.activation))
 
 
 def grouped_mm_refusal(case: Case) -> str | None:
@@ -80,10 +91,11 @@ def _on_sorted_rows(case: Case, experts: Layer) -> Layer:
     return layer
 
 
-def _in_bf16(weights: ms.ExpertWeights) -> tuple[torch.Tensor, torch.Tensor]:
-    def convert(stack: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
-        if scales is None:
-            return stack
-        return torch.stack([dequantized(stack, scales, e).bfloat16() for e in range(len(stack))])
-
-    return convert(weights.w13, weights.w13_scale), convert(weights.w2, weights.w2_scale)
+def _in_bf16(weights: ms.ExpertWeights) -> list[torch.Tensor]:
+    if weights.w2.dtype == torch.bfloat16:
+        return [weights.w13, weights.w2]
+    format, experts = format_of(weights), range(len(weights.w2))
+    return [
+        torch.stack([format.dequantize(each, expert, torch.bfloat16) for expert in experts])
+        for each in projections(weights)
+    ]

@@ -1,0 +1,62 @@
+"""What a weight format is."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+
+class Projection(NamedTuple):
+    """One of the two matrices of all experts. A *channel* is the weights of one output column."""
+
+    name: str  # "w13" or "w2"
+    data: torch.Tensor  # [E, parts·channels, inner / PACKING]
+    scale: torch.Tensor | None
+    bias: torch.Tensor | None  # [E, parts·channels]
+    input_scale: torch.Tensor | None  # one value, if the input is quantised with a static scale
+    parts: int  # 2 for gate and up, in that order
+
+
+@dataclass(frozen=True)
+class Format(ABC):
+    """How weights are stored. An instance describes one layer's, and holds no tensor.
+
+    A weight is what `decode` gives, times its entry of `sum_scale`.
+    """
+
+    STORED: ClassVar[tuple[torch.dtype, ...]]  # the dtypes that w13 and w2 may have
+    TAKES: ClassVar[tuple[str, ...]] = ()  # the optional arguments of ExpertWeights, biases apart
+    PACKING: ClassVar[int] = 1  # the weights in one stored element
+    NATIVE: ClassVar[bool] = False  # the tensor cores can read the weights as they are stored
+    # Jitted: (w: tiles.Weights, stored, at: tiles.Place, DTYPE) to the weights in DTYPE.
+    decode: ClassVar[Any]
+
+    stored: torch.dtype
+    # The channels and inner values under one entry of `sum_scale`, where 0 stands for all.
+    scale_block: tuple[int, int] = (0, 0)
+
+    @classmethod
+    def of(cls, up: Projection, down: Projection, block_shape: tuple[int, int] | None) -> "Format":
+        """Check what is particular to the format, and describe these weights."""
+        return cls(up.data.dtype)
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return self.stored.itemsize / self.PACKING
+
+    def operand_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """What the tensor cores multiply, in a layer whose input and output have `dtype`."""
+        return dtype
+
+    def sum_scale(self, projection: Projection) -> torch.Tensor | None:
+        """Float32 scales that kernels apply to sums: [E, parts·channel blocks, inner blocks]."""
+        return None
+
+    def tables(self, projection: Projection) -> tuple[torch.Tensor, ...]:
+        """The contiguous tensors that `decode` finds in `w.tables`."""
+        return ()
+
+    @abstractmethod
+    def dequantize(self, projection: Projection, expert: int, dtype: torch.dtype) -> torch.Tensor:
+        """One expert's matrix, [parts·channels, inner], exact but for rounding to `dtype`."""

@@ -1,0 +1,120 @@
+"""Weights as the kernels see them: the one place that knows where a weight and its scale are."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from metashuffle_kernels.compile_time import constants, linked
+from metashuffle_kernels.formats.base import Format, Projection
+from metashuffle_kernels.sizes import cdiv
+
+
+class Weights(NamedTuple):
+    """A `Projection` in its `Format`."""
+
+    data: torch.Tensor
+    scale: torch.Tensor | None  # see Format.sum_scale
+    bias: torch.Tensor | None
+    tables: tuple[torch.Tensor, ...]
+    DECODE: tl.constexpr
+    PACKING: tl.constexpr
+    PARTS: tl.constexpr
+    CHANNELS: tl.constexpr  # of one part
+    INNER: tl.constexpr
+    EXPERT_STRIDE: tl.constexpr
+    CHANNEL_STRIDE: tl.constexpr
+    SCALE_CHANNELS: tl.constexpr  # under one scale; 0 for all
+    SCALE_INNER: tl.constexpr  # under one scale; 0 for all
+    SCALE_EXPERT_STRIDE: tl.constexpr
+    SCALE_PART_STRIDE: tl.constexpr
+    SCALE_CHANNEL_STRIDE: tl.constexpr
+    SCALE_INNER_STRIDE: tl.constexpr
+    BIAS_STRIDE: tl.constexpr
+
+
+class Place(NamedTuple):
+    """Where the weights of a tile are. The fields broadcast to its shape, whatever that is."""
+
+    expert: tl.tensor
+    part: tl.tensor
+    channels: tl.tensor
+    inner: tl.tensor
+    mask: tl.tensor  # false outside the matrix, where any finite value will do
+
+
+def as_weights(format: Format, projection: Projection) -> Weights:
+    data, parts, bias = projection.data, projection.parts, projection.bias
+    scale, block = format.sum_scale(projection), format.scale_block
+    channels, inner = data.shape[1] // parts, data.shape[2] * format.PACKING
+    by_expert, by_channel, by_inner = (0, 0, 0) if scale is None else (*scale.stride(), 0, 0)[:3]
+    by_part = cdiv(channels, block[0] or channels) * by_channel
+    layout = constants(
+        *(format.PACKING, parts, channels, inner, *data.stride()[:2]),
+        *(*block, by_expert, by_part, by_channel, by_inner, 0 if bias is None else bias.stride(0)),
+    )
+    return Weights(data, scale, bias, format.tables(projection), linked(format.decode), *layout)
+
+
+@triton.jit
+def stored_row(w: Weights, part: tl.tensor, channel: tl.tensor) -> tl.tensor:
+    """The order of gate and up: where a channel is among its expert's."""
+    return channel + part * w.CHANNELS
+
+
+@triton.jit
+def load_tile(w: Weights, at: Place, DTYPE: tl.constexpr) -> tl.tensor:
+    offset = at.expert.to(tl.int64) * w.EXPERT_STRIDE
+    offset = offset + stored_row(w, at.part, at.channels).to(tl.int64) * w.CHANNEL_STRIDE
+    stored = tl.load(w.data + offset + at.inner // w.PACKING, at.mask, other=0.0)
+    return decode(w, stored, at, DTYPE)
+
+
+@triton.jit
+def decode(w: Weights, stored: tl.tensor, at: Place, DTYPE: tl.constexpr) -> tl.tensor:
+    """The weights at `at`, from the element of `w.data` that holds each, however it was fetched."""
+    return w.DECODE.value.function(w, stored, at, DTYPE)
+
+
+@triton.jit
+def as_stored(w: Weights, stored: tl.tensor, at: Place, DTYPE: tl.constexpr) -> tl.tensor:
+    """The decoder of a native format. `stored` may be a buffer in shared memory."""
+    return stored
+
+
+@triton.jit
+def inner_scale(
+    w: Weights,
+    expert: tl.tensor,
+    part: tl.constexpr,
+    first: tl.tensor,
+    channels: tl.tensor,
+    inner: tl.tensor,
+) -> tl.tensor:
+    """The scales at `inner` of a tile's `channels`, which start at a multiple of their count."""
+    ONE_BLOCK: tl.constexpr = channels.numel <= w.SCALE_CHANNELS
+    return sum_scale(w, expert, part, first if ONE_BLOCK else channels, inner)
+
+
+@triton.jit
+def sum_scale(
+    w: Weights, expert: tl.tensor, part: tl.constexpr, channel: tl.tensor, inner: tl.tensor
+) -> tl.tensor:
+    """The scale of the weight at (channel, inner). A channel past the end reads as the last."""
+    pointer = w.scale + (expert * w.SCALE_EXPERT_STRIDE + part * w.SCALE_PART_STRIDE)
+    if w.SCALE_CHANNELS:
+        block = tl.minimum(channel, w.CHANNELS - 1) // w.SCALE_CHANNELS
+        pointer = pointer + block * w.SCALE_CHANNEL_STRIDE
+    if w.SCALE_INNER:
+        pointer = pointer + inner // w.SCALE_INNER * w.SCALE_INNER_STRIDE
+    return tl.load(pointer)
+
+
+@triton.jit
+def channel_bias(
+    w: Weights, expert: tl.tensor, part: tl.constexpr, channel: tl.tensor
+) -> tl.tensor:
+    """A channel past the end reads as the last."""
+    row = stored_row(w, part, tl.minimum(channel, w.CHANNELS - 1))
+    return tl.load(w.bias + (expert * w.BIAS_STRIDE + row)).to(tl.float32)

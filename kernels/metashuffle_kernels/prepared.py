@@ -1,0 +1,155 @@
+"""A layer without its tensors: checked and warmed up once, and shared by layers of its form."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from metashuffle_kernels import providers, settings
+from metashuffle_kernels.checks import (
+    check_buffer,
+    check_choice,
+    check_tensor,
+    check_type,
+    overlap,
+)
+from metashuffle_kernels.limits import FLOAT_DTYPES, INDEX_DTYPES
+from metashuffle_kernels.options import Routing, check_routing
+from metashuffle_kernels.problem import Batch, Call, Parameters, Spec, describe, example_call
+from metashuffle_kernels.side_stream import beside
+from metashuffle_kernels.weights import ExpertWeights
+
+# Above this many tokens the routed experts fill the GPU alone, and a second stream gains nothing.
+_OVERLAP_TOKENS = 512
+
+_cache: dict[Hashable, "Prepared"] = {}
+
+
+def prepare(spec: Spec, parameters: Parameters, router_dtype: torch.dtype) -> "Prepared":
+    check_choice("router_dtype", router_dtype, FLOAT_DTYPES + INDEX_DTYPES)
+    if spec.provider is None and (provider := settings.forced_provider()):
+        spec = replace(spec, provider=provider)
+    if (prepared := _cache.get(key := (spec, parameters.form()))) is None:
+        prepared = _cache[key] = Prepared(spec, parameters, router_dtype)
+    return prepared
+
+
+def prepare_shared(spec: Spec, shared: ExpertWeights, routed: ExpertWeights) -> "Prepared":
+    """The shared expert, as a layer of one expert whose output is a term of a sum."""
+    check_type("shared_expert", shared, ExpertWeights)
+    shape = (1, routed.w2.shape[1], "F")
+    check_tensor("shared_expert.w2", shared.w2, shape, None, routed.w2.device)
+    spec = replace(spec, routing=Routing(1), partial=True, force="")
+    return prepare(spec, Parameters(shared), torch.float32)
+
+
+class Prepared:
+    def __init__(self, spec: Spec, parameters: Parameters, router_dtype: torch.dtype) -> None:
+        shared = parameters.shared_expert
+        self._form, self._out_dtype = parameters.form(), spec.out_dtype
+        self.problem = describe(replace(spec, partial=spec.partial or bool(shared)), parameters)
+        self._shared = None if shared is None else prepare_shared(spec, shared, parameters.weights)
+        self.provider = providers.prepare(self.problem, self._example(parameters, router_dtype))
+
+    def warm_up(self, parameters: Parameters, router_dtype: torch.dtype) -> None:
+        self.provider.warm_up(self._example(parameters, router_dtype))
+
+    def check_form(self, parameters: Parameters) -> None:
+        if parameters.form() != self._form:
+            raise ValueError(
+                "the layer's tensors have another dtype, shape, device or layout than when it was "
+                "built; update them in place, or build a new layer"
+            )
+
+    def run(
+        self,
+        parameters: Parameters,
+        batch: Batch,
+        out: torch.Tensor | None = None,
+        workspace: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Check a call and serve it. The parameters must have the form that was prepared for."""
+        self._check(parameters, batch)
+        call = Call(parameters, batch, self._out(batch.x, out))
+        if workspace is not None:
+            call = call._replace(workspace=self._workspace(workspace, call))
+        if len(batch.x) and self._shared is None:
+            self.provider.run(call)
+        elif len(batch.x):
+            self._run_with_shared(call)
+        return call.out
+
+    def _run_with_shared(self, call: Call) -> None:
+        x, weights, dtype = call.batch.x, call.parameters.shared_expert, self.problem.spec.out_dtype
+        assert weights is not None
+        assert self._shared is not None
+        shared = torch.empty_like(call.out, dtype=dtype)
+        routed = call.out if call.out.dtype == dtype else torch.empty_like(shared)
+        work = partial(self._shared.run_shared, weights, call.batch, shared)
+        # In place, the routed experts would overwrite x under the shared one's reads.
+        overlaps = len(x) <= _OVERLAP_TOKENS and x.data_ptr() != routed.data_ptr()
+        with beside(work, x.device if overlaps else None, urgent=True):
+            self.provider.run(call._replace(out=routed))
+        torch.add(routed, shared, out=call.out)
+
+    def run_shared(self, weights: ExpertWeights, batch: Batch, out: torch.Tensor) -> None:
+        """Send every token to the one expert unweighted: the softmax of a single logit is 1."""
+        logits = out.new_zeros((len(out), 1), dtype=torch.float32)
+        batch = batch._replace(logits=logits, ids=None, weights=None)
+        self.provider.run(Call(Parameters(weights), batch, out))
+
+    def _example(self, parameters: Parameters, router_dtype: torch.dtype) -> Call:
+        if router_dtype in FLOAT_DTYPES:
+            self._check_routing(parameters)
+        return example_call(self.problem, parameters, router_dtype)
+
+    def _check_routing(self, parameters: Parameters) -> None:
+        biased = parameters.correction_bias is not None
+        check_routing(self.problem.spec.routing, self.problem.global_experts, biased)
+
+    def _check(self, parameters: Parameters, batch: Batch) -> None:
+        problem, device, limit = self.problem, self.problem.device, self.problem.spec.max_tokens
+        takes_fp8 = problem.quantizes and (self._shared or self).problem.quantizes
+        if batch.x_scale is not None and not takes_fp8:
+            raise ValueError("x_scale and an FP8 x go with FP8 weights; pass x unquantised")
+        dtype = problem.spec.dtype if batch.x_scale is None else problem.operand_dtype
+        check_tensor("x", batch.x, ("T", problem.hidden), (dtype,), device)
+        if (tokens := len(batch.x)) > limit:
+            raise ValueError(f"x has {tokens} tokens, over the limit of {limit}: split it")
+        if batch.x_scale is not None:
+            check_tensor("x_scale", batch.x_scale, (tokens, "groups"), (torch.float32,), device)
+        if batch.padding_mask is not None:
+            check_tensor("padding_mask", batch.padding_mask, (tokens,), (torch.bool,), device)
+        if batch.ids is None:
+            shape = (tokens, problem.global_experts)
+            check_tensor("router_logits", batch.logits, shape, FLOAT_DTYPES, device)
+            self._check_routing(parameters)
+        else:
+            check_tensor("topk_ids", batch.ids, (tokens, problem.top_k), INDEX_DTYPES, device)
+            check_tensor("topk_weights", batch.weights, batch.ids.shape, FLOAT_DTYPES, device)
+
+    def _out(self, x: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+        if out is None:
+            return x.new_empty(x.shape, dtype=self._out_dtype)
+        check_tensor("out", out, x.shape, (self._out_dtype,), x.device)
+        check_buffer("out", out)
+        in_place = x.data_ptr() == out.data_ptr() and x.is_contiguous() and x.dtype == out.dtype
+        if not in_place and overlap(out, x):
+            raise ValueError("out overlaps x; pass x itself, or a buffer apart from it")
+        return out
+
+    def _workspace(self, workspace: torch.Tensor, call: Call) -> torch.Tensor:
+        check_tensor("workspace", workspace, None, None, self.problem.device)
+        check_buffer("workspace", workspace)
+        if workspace.nbytes < (needed := self.provider.workspace_bytes(len(call.out))):
+            raise ValueError(
+                f"workspace has {workspace.nbytes} bytes, and {len(call.out)} tokens need "
+                f"{needed}; size it with workspace_bytes()"
+            )
+        workspace = workspace.view(-1).view(torch.uint8)[:needed]
+        others = {"out": call.out} | call.batch._asdict() | call.parameters._asdict()
+        for name, other in others.items():
+            if isinstance(other, torch.Tensor) and overlap(workspace, other):
+                raise ValueError(f"workspace overlaps {name}; pass a buffer apart from it")
+        return workspace

@@ -1,0 +1,1 @@
+"""The projections: three kernels, and the epilogue that they share."""

@@ -1,0 +1,80 @@
+"""From a projection's sums to the values that are stored, for every kernel."""
+
+from functools import cache
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from metashuffle_kernels.compile_time import constants
+from metashuffle_kernels.formats.tiles import Weights, channel_bias, sum_scale
+from metashuffle_kernels.problem import Spec
+from metashuffle_kernels.stages.activation import LINEAR, Nonlinearity, activate, as_nonlinearity
+from metashuffle_kernels.stages.rows.quantize import to_stored
+
+
+class Epilogue(NamedTuple):
+    activation: Nonlinearity  # it joins the parts, if there are two
+    WEIGHTED: tl.constexpr  # the routing weight multiplies the sums
+    WEIGHTED_BIAS: tl.constexpr  # and the bias too
+
+
+class Outputs(NamedTuple):
+    """Where a tile of sums belongs, and what applies to all its parts."""
+
+    expert: tl.tensor  # None if the sums have their biases already
+    rows: tl.tensor  # of the output
+    live: tl.tensor  # which of those rows exist
+    first: tl.tensor  # the tile's first column
+    # These broadcast against the sums.
+    columns: tl.tensor
+    by_row: tl.tensor  # multiplies the sums
+    weight: tl.tensor  # the routing weight, for the bias
+
+
+UNWEIGHTED = Epilogue(LINEAR, *constants(False, False))
+
+
+@cache
+def epilogues(spec: Spec) -> tuple[Epilogue, Epilogue]:
+    """Of the up projection and the down one. One of them applies the routing weight."""
+    on_input = spec.routing.weight_on_input
+    up = Epilogue(as_nonlinearity(spec.activation), *constants(on_input, False))
+    return up, Epilogue(LINEAR, *constants(not on_input, not on_input))
+
+
+@triton.jit
+def channel_factor(
+    w: Weights, expert: tl.tensor, part: tl.constexpr, channels: tl.tensor
+) -> tl.tensor:
+    """The weights' scale, if it multiplies whole sums; otherwise 1, which compiles away."""
+    BY_CHANNEL: tl.constexpr = w.scale is not None and not w.SCALE_INNER
+    return sum_scale(w, expert, part, channels, 0) if BY_CHANNEL else tl.cast(1.0, tl.float32)
+
+
+@triton.jit
+def finish(
+    g: tl.tuple, gate: tl.tensor, by_gate: tl.tensor, up: tl.tensor, by_up: tl.tensor, at: Outputs
+) -> tl.tensor:
+    """Scale, add biases, activate and convert. With one part, `gate` and `by_gate` are not read.
+
+    `g` is a Gemm or a Gemv. `by_gate` and `by_up` multiply the sums of each part.
+    """
+    if g.w.PARTS == 2:
+        gate = _project(g, gate, by_gate, 0, at)
+    up = _project(g, up, by_up, g.w.PARTS - 1, at)
+    values = activate(gate if g.w.PARTS == 2 else up, up, g.epilogue.activation)
+    if g.out.GROUP and g.w.CHANNELS % g.out.GROUP:
+        values = tl.where(at.columns < g.w.CHANNELS, values, 0.0)  # or they would set the scale
+    return to_stored(values, g.out, at.rows, at.live, at.first)
+
+
+@triton.jit
+def _project(
+    g: tl.tuple, sums: tl.tensor, by_channel: tl.tensor, part: tl.constexpr, at: Outputs
+) -> tl.tensor:
+    sums = sums * by_channel * at.by_row
+    if g.w.bias is not None and at.expert is not None:
+        bias = channel_bias(g.w, at.expert, part, at.columns)
+        sums += bias * at.weight if g.epilogue.WEIGHTED_BIAS else bias
+    return sums

@@ -1,0 +1,181 @@
+"""The two projections at a few tokens: one matrix-vector product for each route, and no sort.
+
+A tensor-core tile is at least 64 channels, too coarse to spread one expert over all SMs. These
+kernels cut the weights as finely as needed and multiply in float32, so FP8 weights need no
+quantised activations. The down kernel sums a token's routes itself.
+
+A weight tile is [channels, runs, RUN]: a *run* is what a thread loads at once and sums by itself,
+so threads exchange nothing before the end. Each tile is loaded one step ahead of its use.
+
+This is the body of both kernels; `gemv_portable` and `gemv_pinned` give it its axes.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from metashuffle_kernels.formats.tiles import Place, Weights, channel_bias, inner_scale, load_tile
+from metashuffle_kernels.stages.gemm.epilogue import Epilogue, Outputs, channel_factor, finish
+from metashuffle_kernels.stages.launch import release_next, wait_for_previous
+from metashuffle_kernels.stages.operands import Rows, row_pointers, row_scale
+from metashuffle_kernels.stages.route.shuffle import Routes
+
+
+class Gemv(NamedTuple):
+    """out[route] = epilogue(w[its expert] @ a[its token]), for the kept routes."""
+
+    a: Rows
+    w: Weights
+    out: Rows
+    routes: Routes
+    epilogue: Epilogue
+    TOP_K: tl.constexpr
+    BY_TOKEN: tl.constexpr  # instead, out[token] = the sum of w[expert] @ a[route] over its routes
+
+
+class _Axes(NamedTuple):
+    first: tl.tensor  # the block's first channel
+    channels: tl.tensor  # [channels, 1, 1]
+    runs: tl.tensor  # [1, runs, 1], where each starts in a step
+    run: tl.tensor  # [1, 1, RUN]
+
+
+@triton.jit
+def multiply(
+    g: Gemv, channels: tl.tensor, runs: tl.tensor, run: tl.tensor, CHAINED: tl.constexpr
+) -> None:
+    """One block's work. The three tensors count from 0 along one axis each of a weight tile."""
+    # Rows vary fastest, so routes to one expert read its weights together, and share them in L2.
+    row, first = tl.program_id(0), tl.program_id(1) * channels.shape[0]
+    axes = _Axes(first, channels + first, runs * run.shape[2], run)
+    if g.BY_TOKEN:
+        _by_token(g, row, axes, CHAINED)
+    else:
+        _by_route(g, row, axes, CHAINED)
+
+
+@triton.jit
+def _by_route(g: Gemv, route: tl.tensor, axes: _Axes, CHAINED: tl.constexpr) -> None:
+    STEP: tl.constexpr = axes.runs.shape[1] * axes.run.shape[2]
+    UP: tl.constexpr = g.w.PARTS - 1  # without a gate, the compiler drops the gate's work
+    wait_for_previous(CHAINED)
+    release_next(CHAINED)
+    expert = tl.load(g.routes.ids + route)
+    weight = tl.load(g.routes.weights + route) if g.epilogue.WEIGHTED else 1.0
+    if expert >= 0:
+        w_gate = _load_weights(g.w, expert, 0, axes, axes.runs, axes.runs < g.w.INNER)
+        w_up = _load_weights(g.w, expert, UP, axes, axes.runs, axes.runs < g.w.INNER)
+        by_gate = channel_factor(g.w, expert, 0, axes.channels)
+        by_up = channel_factor(g.w, expert, UP, axes.channels)
+        gate, up = _zeros(axes), _zeros(axes)
+        for k in range(0, g.w.INNER, STEP):
+            here, ahead = axes.runs + k, axes.runs + k + STEP
+            values = _load_vector(g.a, route // g.TOP_K, here, axes.run, here < g.w.INNER)
+            next_gate = _load_weights(g.w, expert, 0, axes, ahead, ahead < g.w.INNER)
+            next_up = _load_weights(g.w, expert, UP, axes, ahead, ahead < g.w.INNER)
+            here = tl.where(here < g.w.INNER, here, 0)
+            gate += _dot(w_gate, values) * _inner_scale(g.w, expert, 0, axes, here)
+            up += _dot(w_up, values) * _inner_scale(g.w, expert, UP, axes, here)
+            w_gate, w_up = next_gate, next_up
+
+        gate, up = tl.sum(gate, axis=1, keep_dims=True), tl.sum(up, axis=1, keep_dims=True)
+        at = Outputs(expert, route, None, 0, axes.channels, 1.0, weight)
+        _store(g, at, finish(g, gate, by_gate * weight, up, by_up * weight, at))
+
+
+@triton.jit
+def _by_token(g: Gemv, token: tl.tensor, axes: _Axes, CHAINED: tl.constexpr) -> None:
+    """The inner dimension is the token's K experts, one after the other."""
+    STEP: tl.constexpr = axes.runs.shape[1] * axes.run.shape[2]
+    # The up kernel has waited for the routes, so weights can be on their way while it runs.
+    route, inner, kept, tile, factor = _fetch(g, token, axes, axes.runs)
+    wait_for_previous(CHAINED)
+    release_next(CHAINED)
+
+    sums = _zeros(axes)
+    for k in range(0, g.TOP_K * g.w.INNER, STEP):
+        values = _load_vector(g.a, route, inner, axes.run, kept)
+        ahead = _fetch(g, token, axes, axes.runs + k + STEP)
+        sums += tl.where(kept, _dot(tile, values) * factor, 0.0)
+        route, inner, kept, tile, factor = ahead
+    total = tl.sum(sums, axis=1, keep_dims=True)
+    if g.w.bias is not None:
+        for slot in tl.static_range(g.TOP_K):
+            total += _weighted_bias(g, token * g.TOP_K + slot, axes.channels)
+    at = Outputs(None, token, None, 0, axes.channels, 1.0, 1.0)
+    _store(g, at, finish(g, None, None, total, 1.0, at))
+
+
+@triton.jit
+def _weighted_bias(g: Gemv, route: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    expert = tl.load(g.routes.ids + route)
+    values = channel_bias(g.w, tl.maximum(expert, 0), 0, channels)
+    if g.epilogue.WEIGHTED_BIAS:
+        values *= tl.load(g.routes.weights + route)
+    return tl.where(expert >= 0, values, 0.0)
+
+
+@triton.jit
+def _fetch(g: Gemv, token: tl.tensor, axes: _Axes, runs: tl.tensor) -> tuple[tl.tensor, ...]:
+    """For `runs`: their route, their place in its expert, whether they count, weights, factors."""
+    slot = runs // g.w.INNER
+    route, inner = token * g.TOP_K + tl.minimum(slot, g.TOP_K - 1), runs - slot * g.w.INNER
+    expert = tl.load(g.routes.ids + route, slot < g.TOP_K, other=-1)
+    kept, expert = expert >= 0, tl.maximum(expert, 0)
+    tile = _load_weights(g.w, expert, 0, axes, inner, kept)
+    factor = channel_factor(g.w, expert, 0, axes.channels)
+    factor = factor * _inner_scale(g.w, expert, 0, axes, inner)
+    if g.epilogue.WEIGHTED:
+        factor *= tl.load(g.routes.weights + route)
+    return route, inner, kept, tile, factor
+
+
+@triton.jit
+def _zeros(axes: _Axes) -> tl.tensor:
+    """[channels, runs, 1], made from the axes so that it inherits their layout."""
+    return ((axes.channels + axes.runs) * 0).to(tl.float32)
+
+
+@triton.jit
+def _store(g: Gemv, at: Outputs, values: tl.tensor) -> None:
+    # Axes of length 1 would still hold a run's worth of copies, and store each of them.
+    columns = tl.max(tl.max(at.columns, axis=2), axis=1)
+    values = tl.sum(tl.sum(values, axis=2), axis=1)
+    tl.store(row_pointers(g.out, at.rows) + columns, values, columns < g.w.CHANNELS)
+
+
+@triton.jit
+def _load_weights(
+    w: Weights,
+    expert: tl.tensor,
+    part: tl.constexpr,
+    axes: _Axes,
+    inner: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tensor:
+    channels = tl.minimum(axes.channels, w.CHANNELS - 1)
+    return load_tile(w, Place(expert, part, channels, inner + axes.run, mask), tl.float32)
+
+
+@triton.jit
+def _load_vector(
+    a: Rows, row: tl.tensor, columns: tl.tensor, run: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    values = tl.load(row_pointers(a, row) + columns + run, mask, other=0.0).to(tl.float32)
+    if a.scale is not None:
+        values *= row_scale(a, row, tl.where(mask, columns, 0))
+    return values
+
+
+@triton.jit
+def _dot(tile: tl.tensor, values: tl.tensor) -> tl.tensor:
+    return tl.sum(tile.to(tl.float32) * values, axis=2, keep_dims=True)
+
+
+@triton.jit
+def _inner_scale(
+    w: Weights, expert: tl.tensor, part: tl.constexpr, axes: _Axes, inner: tl.tensor
+) -> tl.tensor:
+    tl.static_assert(w.SCALE_INNER % axes.run.numel == 0, "a run must lie under one scale")
+    return inner_scale(w, expert, part, axes.first, axes.channels, inner) if w.SCALE_INNER else 1.0

@@ -1,0 +1,60 @@
+"""The launch, and the split of a block into its three warpgroups."""
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from metashuffle_kernels.compile_time import constants
+from metashuffle_kernels.sizes import cdiv
+from metashuffle_kernels.stages.gemm.grouped import Gemm
+from metashuffle_kernels.stages.gemm.pipelined.consumer import consume
+from metashuffle_kernels.stages.gemm.pipelined.notes import new_notes
+from metashuffle_kernels.stages.gemm.pipelined.producer import produce
+from metashuffle_kernels.stages.gemm.pipelined.ring import ROWS, THREADS, Tile, new_ring
+from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
+from metashuffle_kernels.tuning.choice import Tiling
+
+
+def pipelined_gemm(g: Gemm, tiling: Tiling, counter: int) -> Launch:
+    """The weights must be regular, as `GemmShape` says. `counter` is this GEMM's in the plan."""
+    n, k, w = tiling.block_n, tiling.block_k, g.w.data
+    layout = gl.NVMMASharedLayout(
+        swizzle_byte_width=k * w.itemsize, element_bitwidth=8 * w.itemsize
+    )
+
+    def tensor_map(matrix: torch.Tensor, rows: int) -> TensorDescriptor:
+        return TensorDescriptor.from_tensor(matrix, [rows, k], layout)
+
+    a_map = None if g.access.GATHER else tensor_map(g.a.data, ROWS.value)
+    width = 2 * n // g.w.PARTS.value
+    column_tiles = cdiv(g.w.CHANNELS.value, width)
+    shape = (n, k, tiling.stages, tiling.band, width, width - n, column_tiles)
+    sizes = (w.shape[1], w.itemsize, 1 + THREADS.value * (a_map is None), counter)
+    args = (g, a_map, tensor_map(w.flatten(0, 1), n), Tile(*constants(*shape, *sizes)))
+    grid = (min(tiling.blocks, len(g.plan.tiles) * column_tiles),)
+    return Launch(_pipelined_gemm_kernel, grid, args, (g.out, g.plan.counters))
+
+
+@gluon.jit
+def _pipelined_gemm_kernel(
+    g: Gemm,
+    a_map: tma.tensor_descriptor,
+    w_map: tma.tensor_descriptor,
+    tile: Tile,
+    CHAINED: gl.constexpr,
+) -> None:
+    gl.static_assert(g.plan.BLOCK_M <= 2 * ROWS)
+    ring, notes = new_ring(tile, w_map), new_notes()
+    wait_for_previous(CHAINED)
+    release_next(CHAINED)
+    gl.warp_specialize(
+        [
+            (consume, (g, ring, notes, tile, gl.constexpr(0))),
+            (consume, (g, ring, notes, tile, gl.constexpr(1))),
+            (produce, (g, ring, notes, tile, a_map, w_map)),
+        ],
+        worker_num_warps=[4, 4],
+        worker_num_regs=[232, 40],
+    )

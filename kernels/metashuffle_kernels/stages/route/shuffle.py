@@ -1,0 +1,269 @@
+"""Route and shuffle: a stable counting sort of the routes by expert. Indices move, rows do not.
+
+One block sorts a batch that fits it, in one launch. A larger batch is cut into chunks: one launch
+routes and counts each chunk, and one places its routes after those of the chunks before. Where
+chunks are many, a launch between the two sums their counts.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from metashuffle_kernels.problem import Batch
+from metashuffle_kernels.sizes import cdiv
+from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
+from metashuffle_kernels.stages.route.plan import Plan, reset_counters, store_tiles
+from metashuffle_kernels.stages.route.top_k import Router, route
+from metashuffle_kernels.tuning.choice import Shuffling
+
+_SCAN_BINS = 8
+_SCAN_CHUNKS = 512
+
+
+class Routes(NamedTuple):
+    """The routes in token order."""
+
+    ids: torch.Tensor  # [T, K] int32, local; -1 if dropped
+    weights: torch.Tensor  # [T, K] float32
+
+
+class Listing(NamedTuple):
+    """The sorted routes in FBGEMM's layout, as an alternative to a `Plan`."""
+
+    counts: torch.Tensor  # [E + 2] int32: by expert, then T, then their sum
+    experts: torch.Tensor  # [T·K] int32, position to expert, counted from the router's FIRST
+    tokens: torch.Tensor  # [T·K] int32, position to token
+    weights: torch.Tensor | None  # [T·K] float32, position to routing weight
+    EXPERTS: tl.constexpr
+
+
+def as_listing(
+    counts: torch.Tensor,
+    experts: torch.Tensor,
+    tokens: torch.Tensor,
+    weights: torch.Tensor | None = None,
+) -> Listing:
+    return Listing(counts, experts, tokens, weights, tl.constexpr(len(counts) - 2))
+
+
+def select(
+    router: Router, batch: Batch, routes: Routes, counts: torch.Tensor | None, how: Shuffling
+) -> Launch:
+    """Fill in `routes`, and `counts` [chunks, bins] if given."""
+    tokens = len(routes.ids)
+    args = (router, tokens, *_padding(batch, routes), routes, counts, how.tokens, how.bins)
+    return Launch(_select_kernel, (cdiv(tokens, how.tokens),), args, (routes, counts), how.warps)
+
+
+def shuffle(
+    router: Router,
+    batch: Batch,
+    routes: Routes,
+    counts: torch.Tensor,
+    result: Plan | Listing,
+    how: Shuffling,
+) -> list[Launch]:
+    """Fill in `routes` and `result`. `counts` is int32 scratch, [chunks + 1, bins]."""
+    tokens, results = (
+        len(routes.ids),
+        (result, None) if isinstance(result, Plan) else (None, result),
+    )
+    if how.launches == 1:
+        args = (router, tokens, *_padding(batch, routes), routes, *results, how.tokens, how.bins)
+        return [Launch(_shuffle_kernel, (1,), args, (routes, result), how.warps)]
+
+    chunks, scanned = cdiv(tokens, how.tokens), how.launches == 3
+    launches = [select(router, batch, routes, counts, how)]
+    if scanned:
+        grid, scan = (how.bins // _SCAN_BINS,), (counts, chunks, how.bins, _SCAN_BINS, _SCAN_CHUNKS)
+        launches.append(Launch(_scan_kernel, grid, scan, counts, warps=8, releases_early=True))
+    place = (router, tokens, routes, counts, *results, how.tokens, how.bins, scanned)
+    return [
+        *launches,
+        Launch(_place_kernel, (chunks,), place, result, how.warps, releases_early=True),
+    ]
+
+
+def _padding(batch: Batch, routes: Routes) -> tuple[torch.Tensor, int]:
+    """No mask is an empty one, so that calls with and without a mask share a compiled kernel."""
+    if (mask := batch.padding_mask) is None:
+        return routes.ids.view(torch.uint8), 0
+    return mask.contiguous().view(torch.uint8), len(mask)
+
+
+@triton.jit(do_not_specialize=["tokens", "padding", "padding_size"])
+def _shuffle_kernel(
+    router: Router,
+    tokens: tl.tensor,
+    padding: tl.tensor,
+    padding_size: tl.tensor,
+    routes: Routes,
+    plan: Plan,
+    listing: Listing,
+    BLOCK_T: tl.constexpr,
+    BINS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    wait_for_previous(CHAINED)
+    release_next(CHAINED)
+    ids, weights = _route_chunk(router, tokens, padding, padding_size, routes, BLOCK_T)
+    _place(router, tokens, ids, weights, None, _count(ids, BINS), plan, listing)
+
+
+@triton.jit(do_not_specialize=["tokens", "padding", "padding_size"])
+def _select_kernel(
+    router: Router,
+    tokens: tl.tensor,
+    padding: tl.tensor,
+    padding_size: tl.tensor,
+    routes: Routes,
+    counts: tl.tensor,
+    BLOCK_T: tl.constexpr,
+    BINS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    wait_for_previous(CHAINED)
+    release_next(CHAINED)
+    ids, _ = _route_chunk(router, tokens, padding, padding_size, routes, BLOCK_T)
+    if counts is not None:
+        tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), _count(ids, BINS))
+
+
+@triton.jit(do_not_specialize=["chunks"])
+def _scan_kernel(
+    counts: tl.tensor,
+    chunks: tl.tensor,
+    BINS: tl.constexpr,
+    BLOCK_BINS: tl.constexpr,
+    BLOCK_CHUNKS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Replace each row of counts by the sum of those before it, and append the total."""
+    release_next(CHAINED)
+    wait_for_previous(CHAINED)
+    columns = counts + tl.program_id(0) * BLOCK_BINS + tl.arange(0, BLOCK_BINS)
+    total = tl.zeros([BLOCK_BINS], tl.int32)
+    for first in range(0, chunks, BLOCK_CHUNKS):
+        chunk = first + tl.arange(0, BLOCK_CHUNKS)[:, None]
+        pointers = columns[None, :] + chunk * BINS
+        count = tl.load(pointers, chunk < chunks, other=0)
+        tl.store(pointers, total[None, :] + tl.cumsum(count, axis=0) - count, chunk < chunks)
+        total += tl.sum(count, axis=0)
+    tl.store(columns + chunks * BINS, total)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _place_kernel(
+    router: Router,
+    tokens: tl.tensor,
+    routes: Routes,
+    counts: tl.tensor,
+    plan: Plan,
+    listing: Listing,
+    BLOCK_T: tl.constexpr,
+    BINS: tl.constexpr,
+    SCANNED: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    release_next(CHAINED)
+    wait_for_previous(CHAINED)
+    index, inside = _chunk_routes(router, tokens, BLOCK_T)
+    ids = tl.load(routes.ids + index, inside, other=-1)
+    weights = tl.load(routes.weights + index, inside, other=0.0)
+
+    columns = counts + tl.arange(0, BINS)
+    me, chunks = tl.program_id(0), tl.num_programs(0)
+    if SCANNED:
+        before, total = tl.load(columns + me * BINS), tl.load(columns + chunks * BINS)
+    else:
+        STEP: tl.constexpr = 4096 // BINS
+        before, total = tl.zeros([STEP, BINS], tl.int32), tl.zeros([STEP, BINS], tl.int32)
+        for first in range(0, chunks, STEP):
+            chunk = first + tl.arange(0, STEP)[:, None]
+            count = tl.load(columns[None, :] + chunk * BINS, chunk < chunks, other=0)
+            before += tl.where(chunk < me, count, 0)
+            total += count
+        before, total = tl.sum(before, axis=0), tl.sum(total, axis=0)
+    _place(router, tokens, ids, weights, before, total, plan, listing)
+
+
+@triton.jit
+def _chunk_routes(
+    router: Router, tokens: tl.tensor, BLOCK_T: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This block's routes, [BLOCK_T·SLOTS], and which of them exist."""
+    lane = tl.arange(0, BLOCK_T * router.SLOTS)
+    token, slot = tl.program_id(0) * BLOCK_T + lane // router.SLOTS, lane % router.SLOTS
+    return token * router.TOP_K + slot, (token < tokens) & (slot < router.TOP_K)
+
+
+@triton.jit
+def _route_chunk(
+    router: Router,
+    tokens: tl.tensor,
+    padding: tl.tensor,
+    padding_size: tl.tensor,
+    routes: Routes,
+    BLOCK_T: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)
+    ids, weights = route(router, token, tokens, padding, padding_size)
+    ids, weights = ids.reshape(BLOCK_T * router.SLOTS), weights.reshape(BLOCK_T * router.SLOTS)
+    index, inside = _chunk_routes(router, tokens, BLOCK_T)
+    tl.store(routes.ids + index, ids, inside)
+    tl.store(routes.weights + index, weights, inside)
+    return ids, weights
+
+
+@triton.jit
+def _count(ids: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
+    # Not tl.histogram: Triton 3.6 counts a value again for each register that holds a copy of it.
+    return tl.sum((ids[:, None] == tl.arange(0, BINS)[None, :]).to(tl.int32), axis=0)
+
+
+@triton.jit
+def _place(
+    router: Router,
+    tokens: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    before: tl.tensor,
+    total: tl.tensor,
+    plan: Plan,
+    listing: Listing,
+) -> None:
+    """Write this block's routes to their positions.
+
+    `before` and `total` count routes by expert: in earlier chunks, if any, and in the batch.
+    """
+    index, inside = _chunk_routes(router, tokens, ids.shape[0] // router.SLOTS)
+    lane = tl.arange(0, ids.shape[0])
+    kept, expert = ids >= 0, tl.maximum(ids, 0)
+    earlier = (ids[:, None] == ids[None, :]) & (lane[:, None] < lane[None, :])
+    rank = tl.sum(earlier.to(tl.int32), axis=0)  # among its expert's routes
+    if before is not None:
+        rank += tl.gather(before, expert, axis=0)
+    position = tl.gather(tl.cumsum(total, axis=0) - total, expert, axis=0) + rank
+
+    if plan is not None:
+        tl.store(plan.order + position, index, kept)
+        tl.store(plan.positions + index, tl.where(kept, position, -1), inside)
+        tl.store(plan.weights + position, weights, kept)
+        # The route that opens a tile records it.
+        tiles = tl.cdiv(total, plan.BLOCK_M)
+        tile = tl.gather(tl.cumsum(tiles, axis=0) - tiles, expert, axis=0) + rank // plan.BLOCK_M
+        left = tl.gather(total, expert, axis=0) - rank
+        store_tiles(plan, tile, kept & (rank % plan.BLOCK_M == 0), expert, position, left)
+        reset_counters(plan, tl.sum(tiles, axis=0))
+    else:
+        tl.store(listing.experts + position, expert - router.FIRST, kept)
+        tl.store(listing.tokens + position, index // router.TOP_K, kept)
+        if listing.weights is not None:
+            tl.store(listing.weights + position, weights, kept)
+        if tl.program_id(0) == 0:
+            bins = tl.arange(0, total.shape[0])
+            tl.store(listing.counts + bins, total, bins < listing.EXPERTS)
+            tl.store(listing.counts + listing.EXPERTS, tokens)
+            tl.store(listing.counts + listing.EXPERTS + 1, tl.sum(total, axis=0))

@@ -1,0 +1,1 @@
+"""The stages that convert, move and add up rows."""

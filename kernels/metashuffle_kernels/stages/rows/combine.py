@@ -1,0 +1,69 @@
+"""Combine: each token's K results summed in slot order, so that the bits never vary."""
+
+import torch
+import triton
+import triton.language as tl
+
+from metashuffle_kernels.sizes import cdiv
+from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
+from metashuffle_kernels.stages.operands import Rows, row_pointers, row_scale
+
+_BLOCK = 1024
+
+
+def combine(results: Rows, ids: torch.Tensor, out: torch.Tensor) -> Launch:
+    """out [T, D] = the sum of `results` [T·K, D] over the routes that `ids` [T, K] keeps."""
+    tokens, hidden = out.shape
+    args = (results, ids, out, hidden, ids.shape[1], _BLOCK)
+    return Launch(_combine_kernel, (tokens * cdiv(hidden, _BLOCK),), args, out)
+
+
+def clear_dropped(ids: torch.Tensor, out: torch.Tensor) -> Launch:
+    """With K = 1 the down GEMM writes `out` itself, and this zeroes the rows that it skips."""
+    tokens, hidden = out.shape
+    args = (ids, out, hidden, _BLOCK)
+    return Launch(_clear_kernel, (tokens,), args, out, warps=1, early=ids, releases_early=True)
+
+
+@triton.jit
+def _combine_kernel(
+    results: Rows,
+    ids: tl.tensor,
+    out: tl.tensor,
+    D: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    PIECES: tl.constexpr = (D + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // PIECES).to(tl.int64)
+    columns = tl.program_id(0) % PIECES * BLOCK + tl.arange(0, BLOCK)
+    wait_for_previous(CHAINED)
+    release_next(CHAINED)
+    total = tl.zeros([BLOCK], tl.float32)
+    for slot in tl.static_range(TOP_K):
+        route = token * TOP_K + slot
+        mask = tl.where(tl.load(ids + route) >= 0, columns < D, False)
+        values = tl.load(row_pointers(results, route) + columns, mask, other=0.0).to(tl.float32)
+        if results.scale is not None:
+            values = tl.where(
+                mask, values * row_scale(results, route, tl.minimum(columns, D - 1)), 0.0
+            )
+        total += values
+    tl.store(out + token * D + columns, total.to(out.dtype.element_ty), columns < D)
+
+
+@triton.jit
+def _clear_kernel(
+    ids: tl.tensor, out: tl.tensor, D: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    # The down GEMM has waited for the up GEMM, so nothing reads x, which `out` may be. It
+    # writes other rows than these, so only the end of the kernel has to follow it.
+    release_next(CHAINED)
+    token = tl.program_id(0).to(tl.int64)
+    if tl.load(ids + token) < 0:
+        for first in range(0, D, BLOCK):
+            columns = first + tl.arange(0, BLOCK)
+            tl.store(out + token * D + columns, 0.0, columns < D)
+    if token == 0:
+        wait_for_previous(CHAINED)

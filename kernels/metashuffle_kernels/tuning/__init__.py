@@ -1,0 +1,108 @@
+"""Launch choices: a pure function of the problem, the GPU and the batch size.
+
+Nothing is tuned at run time. Choices depend on T only through its bucket, so warm-up can list them
+all. What differs between GPUs is in a module of rules for each, such as `sm90`.
+"""
+
+from bisect import bisect_left
+from functools import partial
+
+from metashuffle_kernels.limits import MAX_TOKENS, SCALED_RANGE
+from metashuffle_kernels.problem import Problem
+from metashuffle_kernels.sizes import cdiv, ceil_pow2
+from metashuffle_kernels.tuning.choice import Choice, Direct, GemmShape, Load, Shuffling, Sorted
+from metashuffle_kernels.tuning.force import Force
+from metashuffle_kernels.tuning.target import Target
+
+# 1, 2, 3, 4, 6, 8, 12, …
+BUCKETS = sorted({n << s for n in (1, 3) for s in range(18) if n << s <= MAX_TOKENS})
+
+
+def bucket(tokens: int) -> int:
+    return BUCKETS[bisect_left(BUCKETS, tokens)]
+
+
+def buckets(tokens: int) -> list[int]:
+    """Those of every batch of up to `tokens` tokens."""
+    return BUCKETS[: bisect_left(BUCKETS, tokens) + 1]
+
+
+def choose(
+    problem: Problem, target: Target, tokens: int, regular: bool = True, x_group: int = 0
+) -> Choice:
+    """`regular` is that of `GemmShape`. What `problem.spec.force` names is not chosen."""
+    rules, force, actual = target.rules, Force(problem.spec.force), _load(problem, tokens)
+    if problem.spec.batch_invariant:
+        tokens = MAX_TOKENS  # every batch gets the arithmetic of the largest
+    load, path = _load(problem, tokens), force.take("path", "")
+    if path == "few_tokens" or (not path and _few_tokens_pay(problem, target, tokens, load)):
+        up, down = map(force.apply, ("up", "down"), rules.slicings(problem, tokens, target.sms))
+        force.check_used("few_tokens")
+        return Direct("few_tokens", Shuffling(2, 1, _bins(problem.experts), 1), up, down)
+
+    operand, (scale_channels, scale_inner) = problem.operand_dtype, problem.format.scale_block
+    block_m = 128 if path == "pipelined" else rules.block_m(load, operand.itemsize)
+    block_m = force.take("block_m", block_m)
+    shape = partial(GemmShape, item_bytes=operand.itemsize)
+    shape = partial(shape, scale_channels=scale_channels if scale_inner else 0)
+    scaled = operand in SCALED_RANGE and not problem.static_intermediate
+    up_shape = shape(
+        problem.width,
+        problem.hidden,
+        parts=1 + problem.spec.activation.gated,
+        scale_inner=_smallest(scale_inner, x_group),
+        regular=regular and problem.format.NATIVE and path != "grouped",
+        requantized=scaled and problem.quantizes,
+    )
+    up = force.apply("up", rules.tiling(up_shape, load, block_m, target.sms))
+    down_shape = shape(
+        problem.hidden,
+        problem.width,
+        scale_inner=_smallest(scale_inner, up.block_n if scaled else 0),
+        regular=up.pipelined,
+        out_bytes=(problem.spec.out_dtype if problem.top_k == 1 else problem.spec.dtype).itemsize,
+    )
+    down = force.apply("down", rules.tiling(down_shape, load, block_m, target.sms))
+    if path == "pipelined" and not up.pipelined:
+        raise ValueError("the pipelined path cannot serve these weights on this GPU")
+    spread = up.pipelined and not problem.quantizes
+    spread = spread and force.take("spread", rules.spreading_pays(up_shape, actual))
+    force.check_used(path := "pipelined" if up.pipelined else "grouped")
+    how = choose_shuffling(tokens, problem.global_experts, problem.experts, problem.top_k)
+    return Sorted(path, how, block_m, up, down, spread)
+
+
+def _load(problem: Problem, tokens: int) -> Load:
+    share = min(problem.top_k / problem.global_experts, 1)
+    in_use = 1 - (1 - share) ** tokens
+    return Load(problem.experts * in_use, tokens * share / in_use)
+
+
+def _smallest(*steps: int) -> int:
+    return min(filter(None, steps), default=0)
+
+
+def _few_tokens_pay(problem: Problem, target: Target, tokens: int, load: Load) -> bool:
+    """Matrix-vector kernels save the sort, but multiply once for each route, on the CUDA cores."""
+    if tokens > 8 or load.rows > 1.3:
+        return False
+    # Unpacking narrow weights is slower than the memory, so the saving lasts for so many only.
+    weights = load.busy * load.rows * 3 * problem.hidden * problem.width
+    return problem.format.bytes_per_weight >= 2 or weights <= 750_000 * target.sms
+
+
+def _bins(experts: int) -> int:
+    return max(ceil_pow2(experts), 32)
+
+
+def choose_shuffling(tokens: int, global_experts: int, experts: int, top_k: int) -> Shuffling:
+    """A block's time grows with the square of its routes, so small blocks win until they queue."""
+    bins = _bins(experts)
+    # Every 32 logits of a token take as long as a route. Each of a block's four warps has a token.
+    effort = max(ceil_pow2(top_k), ceil_pow2(global_experts) // 32)
+    small, medium, large = (max(budget // effort, 4) for budget in (32, 64, 128))
+    # A block passes over its logits once for each slot.
+    if tokens <= min(medium, 16384 // (ceil_pow2(global_experts) * ceil_pow2(top_k))):
+        return Shuffling(1, small if tokens <= small else medium, bins, 4)
+    block = small if tokens <= 128 * small else large
+    return Shuffling(2 if cdiv(tokens, block) * bins <= 16384 else 3, block, bins, 4)

@@ -1,0 +1,82 @@
+"""The ways to launch each stage, and what a GPU's rules are told when they pick among them."""
+
+from typing import NamedTuple
+
+
+class Load(NamedTuple):
+    """What a batch asks of the experts, if its tokens choose them evenly."""
+
+    busy: float  # experts with a route
+    rows: float  # of each of them
+
+
+class GemmShape(NamedTuple):
+    """One grouped GEMM, as far as tiling goes."""
+
+    channels: int
+    inner: int
+    item_bytes: int  # of an operand
+    parts: int = 1  # 2 for gate and up
+    scale_inner: int = 0  # the inner values between changes of scale; 0 if there are none
+    scale_channels: int = 0  # of a block of weights under one scale; 0 if there are no blocks
+    regular: bool = True  # contiguous, native weights, whose channels are 16-byte aligned
+    requantized: bool = False  # block_n becomes the next GEMM's scale_inner
+    out_bytes: int = 2  # at most, of one output
+
+
+class Shuffling(NamedTuple):
+    """How to route and sort."""
+
+    launches: int  # 1 if one block takes the whole batch; 2; or 3 to sum the counts apart
+    tokens: int  # of one block
+    bins: int  # the local experts, rounded up to a power of two and to at least 32
+    warps: int
+
+
+class Slicing(NamedTuple):
+    """How to cut a matrix-vector product."""
+
+    channels: int  # of one block
+    runs: int  # 16-byte pieces of each channel in one step
+    channel_warps: int
+    run_warps: int
+    pinned: bool = True  # use the Gluon kernel, which pins each run to one thread
+
+
+class Tiling(NamedTuple):
+    """How to cut a grouped GEMM. The rows of a tile belong to the plan, which both GEMMs share."""
+
+    block_n: int  # output columns; in the pipelined kernel, those of one panel
+    block_k: int  # inner values in one step
+    stages: int
+    warps: int = 4
+    band: int = 1  # see plan.in_bands
+    tma: bool = False  # use Hopper's TMA and WGMMA
+    blocks: int = 0  # of the persistent, pipelined kernel; 0 for a block for each tile
+
+    @property
+    def pipelined(self) -> bool:
+        return self.blocks > 0
+
+
+class Direct(NamedTuple):
+    """Route, then multiply route by route."""
+
+    path: str  # a module of `paths`
+    select: Shuffling
+    up: Slicing
+    down: Slicing
+
+
+class Sorted(NamedTuple):
+    """Route and sort, then multiply expert by expert."""
+
+    path: str
+    shuffle: Shuffling
+    block_m: int
+    up: Tiling
+    down: Tiling
+    spread: bool = False  # copy the input to expert order, and do not gather it
+
+
+Choice = Direct | Sorted

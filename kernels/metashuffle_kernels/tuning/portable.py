@@ -1,0 +1,17 @@
+"""The rules for any GPU that has none of its own. They need 99 KiB of shared memory at most."""
+
+from metashuffle_kernels.problem import Problem
+from metashuffle_kernels.tuning.choice import GemmShape, Load, Slicing, Tiling
+
+
+def slicings(problem: Problem, tokens: int, sms: int) -> tuple[Slicing, Slicing]:
+    return (Slicing(channels=32, runs=16, channel_warps=4, run_warps=1, pinned=False),) * 2
+
+
+def block_m(load: Load, item_bytes: int) -> int:
+    return 16 if load.rows <= 16 else 64
+
+
+def tiling(shape: GemmShape, load: Load, block_m: int, sms: int) -> Tiling:
+    line = 128 // shape.item_bytes  # the inner values in one cache line
+    return Tiling(64, min(line, shape.scale_inner or line), stages=3, band=8)

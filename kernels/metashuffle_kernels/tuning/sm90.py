@@ -1,0 +1,82 @@
+"""The rules for Hopper, from sweeps on an H200. Thresholds count bytes, rows and blocks."""
+
+from metashuffle_kernels.problem import Problem
+from metashuffle_kernels.sizes import cdiv, ceil_pow2
+from metashuffle_kernels.tuning.choice import GemmShape, Load, Slicing, Tiling
+
+_SHARED_BYTES = 224 << 10  # for the pipelined kernel's ring and epilogues
+
+
+def spreading_pays(up: GemmShape, load: Load) -> bool:
+    """Gathering slows a 16-bit GEMM where arithmetic is the limit. In FP8 no copy has paid."""
+    return load.rows >= 128 and up.parts * up.channels >= 3072
+
+
+def slicings(problem: Problem, tokens: int, sms: int) -> tuple[Slicing, Slicing]:
+    item_bytes = problem.format.stored.itemsize
+    up_bytes, down_bytes = problem.hidden * item_bytes, problem.width * item_bytes
+    if item_bytes == 1:
+        # More channels share the cost of converting the vector, and of the final sum.
+        up = _slicing(4, up_bytes, 128 if up_bytes <= 2048 else 64)
+    else:
+        up = _slicing(1, up_bytes, 128)
+    channels = 8 if tokens * problem.hidden >= 32 * sms and down_bytes <= 4096 else 4
+    return up, _slicing(channels, problem.top_k * down_bytes, 128)
+
+
+def _slicing(channels: int, channel_bytes: int, most_runs: int) -> Slicing:
+    """Blocks of four warps, which take more channels where those are short."""
+    runs = min(max(ceil_pow2(cdiv(channel_bytes, 16)), 32), most_runs)
+    channel_warps = 128 // runs
+    return Slicing(max(channels, channel_warps), runs, channel_warps, 4 // channel_warps)
+
+
+def block_m(load: Load, item_bytes: int) -> int:
+    """An expert with more rows than a tile reads its weights again, so leave room for busy ones."""
+    if load.rows <= 8.1:
+        return 16
+    return 32 if load.rows <= 20 and item_bytes == 1 else 128
+
+
+def tiling(shape: GemmShape, load: Load, block_m: int, sms: int) -> Tiling:
+    line = 128 // shape.item_bytes  # the inner values in one cache line
+    if block_m < 128:
+        return _streaming_tiling(shape, load, sms)
+    block_k = min(line, shape.scale_inner or line)
+    if not shape.regular or 32 in (shape.scale_inner, shape.scale_channels):
+        return Tiling(128 // shape.parts, block_k, stages=4, warps=8, band=8, tma=True)
+    # A band pays where one expert's weights would not stay in L2 from one tile to the next.
+    matrix_bytes = shape.parts * shape.channels * shape.inner * shape.item_bytes
+    band = 8 if matrix_bytes > 8 << 20 else 1
+    panel = 64 if _narrow_panels_pay(shape, load) else 128
+    ring_bytes = _SHARED_BYTES - block_m * 128 * shape.out_bytes
+    stages = ring_bytes // ((block_m + 2 * panel) * block_k * shape.item_bytes)
+    return Tiling(panel, block_k, stages, band=band, tma=True, blocks=sms)
+
+
+def _narrow_panels_pay(shape: GemmShape, load: Load) -> bool:
+    if shape.item_bytes == 1:
+        return shape.scale_channels == 64  # a panel lies in one scale block
+    # They spread the work more evenly while memory is the limit, and overhang the edge by less.
+    wide = 256 // shape.parts
+    overhangs = cdiv(shape.channels, wide) * wide >= 1.25 * shape.channels
+    return overhangs or (load.rows <= 96 and shape.inner >= 256)
+
+
+def _streaming_tiling(shape: GemmShape, load: Load, sms: int) -> Tiling:
+    """For few rows, where all that counts is to keep loads in flight."""
+    line = 128 // shape.item_bytes
+    if shape.inner < 16 * line:
+        # Small blocks, so that several are resident and hide one another's start and end.
+        wide = shape.requantized or shape.inner <= 4 * line
+        return Tiling(128 if wide else 64, min(line, shape.scale_inner or line), stages=3, tma=True)
+    # Memory is 3% faster if two adjacent lines of a channel are requested together.
+    if shape.requantized and shape.scale_inner in (0, 128):
+        return Tiling(128, 2 * line, stages=3, warps=8, tma=True)
+    block_k = min(2 * line, 4 * (shape.scale_inner or line))  # more products would spill registers
+    blocks_per_sm = load.busy * cdiv(shape.channels, 64) / sms
+    if blocks_per_sm <= 0.5:
+        return Tiling(64, block_k, stages=5, tma=True)
+    # An SM holds three such blocks of three stages, or two of four. Two full waves beat a thin one.
+    thin_wave = shape.parts == 1 and 3 < blocks_per_sm <= 4
+    return Tiling(64, block_k, stages=4 if thin_wave else 3, tma=True)

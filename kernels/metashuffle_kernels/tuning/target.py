@@ -1,0 +1,47 @@
+"""What launch choices need to know about a GPU."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+
+class Target(NamedTuple):
+    architecture: int  # such as 90, if this package has rules for it; otherwise 0
+    sms: int
+
+    @property
+    def rules(self) -> ModuleType:
+        return import_module(_module(self.architecture))
+
+    @property
+    def chained(self) -> bool:
+        return self.architecture >= 90
+
+
+@cache
+def capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+
+
+@cache
+def target_of(device: torch.device, tuned: bool = True) -> Target:
+    if device.type != "cuda":
+        return Target(0, sms=16)  # for Triton's interpreter, where this only shapes the choices
+    major, minor = capability(device)
+    architecture = 10 * major + minor if tuned else 0
+    sms = torch.cuda.get_device_properties(device).multi_processor_count
+    return Target(architecture if find_spec(_module(architecture)) else 0, sms)
+
+
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current device, wherever the tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _module(architecture: int) -> str:
+    return f"{__package__}.sm{architecture}" if architecture else f"{__package__}.portable"

@@ -1,0 +1,90 @@
+"""Any path can be forced, its launches chain safely, and all give the layer's result."""
+
+import pytest
+import torch
+from cases import (
+    DEVICE,
+    PRECISIONS,
+    assert_rows_close,
+    dtype_of,
+    forced_layer,
+    on_gpu,
+    poisoned,
+    randn,
+    random_weights,
+    reference_moe,
+)
+
+import metashuffle_kernels as ms
+from metashuffle_kernels import paths, tuning
+from metashuffle_kernels.problem import Batch, Call, Parameters, Spec, describe
+from metashuffle_kernels.stages.launch import check_chain
+from metashuffle_kernels.tuning.target import Target
+
+HOPPER = Target(90, sms=132)
+FORCES = ["path=few_tokens", "path=grouped", "path=grouped,block_m=64,up.block_n=32"]
+
+
+@pytest.mark.parametrize("force", [*FORCES, *on_gpu("path=pipelined")])
+@pytest.mark.parametrize("precision", ["bf16", "fp8-block"])
+def test_a_forced_path_gives_the_result(precision, force):
+    weights, routing = random_weights(4, 128, 128, precision), ms.Routing(2)
+    x, logits = randn(5, 128, dtype=torch.bfloat16), randn(5, 4)
+    layer = forced_layer(force, weights, routing, precision, len(x))
+    got = layer(x, logits, **poisoned(layer, x))
+    assert_rows_close(got, reference_moe(x, logits, weights, routing), precision)
+
+
+def on_hopper(force, precision="bf16", top_k=2):
+    """The choice for three tokens, and the launches of a call that writes its output over x."""
+    parameters = Parameters(random_weights(4, 128, 128, precision))
+    problem = describe(Spec(ms.Routing(top_k), dtype_of(precision), force=force), parameters)
+    x, ids = randn(3, 128, dtype=dtype_of(precision)), torch.zeros(3, top_k, device=DEVICE).int()
+    choice = tuning.choose(problem, HOPPER, len(x))
+    return choice, paths.forward(
+        problem, choice, Call(parameters, Batch(x, None, ids, ids * 1.0), x)
+    )
+
+
+def test_what_is_forced_is_chosen():
+    choice, _ = on_hopper("path=pipelined,down.stages=2,spread=1")
+    assert (choice.path, choice.down.stages, choice.spread) == ("pipelined", 2, True)
+    assert choice.up.stages > 2
+
+
+@pytest.mark.parametrize(
+    ("force", "message"),
+    [
+        ("path=fast", "forced path must be one of"),
+        ("up.colour=3", "forced choice must be one of"),
+        ("up.stages=many", "must be a whole number"),
+        ("path=few_tokens,up.stages=3", "path few_tokens has no up.stages"),
+    ],
+)
+def test_a_choice_that_cannot_be_forced_is_refused(force, message):
+    with pytest.raises(ValueError, match=message):
+        on_hopper(force)
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+@pytest.mark.parametrize("precision", [*PRECISIONS, "fp8-static"])
+@pytest.mark.parametrize("path", tuning.force.PATHS)
+def test_every_path_chains_safely(path, precision, top_k):
+    choice, launches = on_hopper(f"path={path}", precision, top_k)
+    assert choice.path == path
+    check_chain(launches)
+
+
+@pytest.mark.parametrize(
+    ("force", "precision", "order", "message"),
+    [
+        ("path=grouped", "fp8-block", [1, 0], "_quantize_kernel .* an earlier call"),
+        ("path=pipelined,spread=1", "bf16", [1, 0], "_spread_kernel .* an earlier call"),
+        ("path=few_tokens", "bf16", [0, 2], "gemv_kernel .* _select_kernel"),
+        ("path=few_tokens", "fp8-static", [0, 1, 3], "gemv_kernel .* _select_kernel"),
+    ],
+)
+def test_an_order_that_reads_too_early_is_refused(force, precision, order, message):
+    _, launches = on_hopper(force, precision)
+    with pytest.raises(RuntimeError, match=message):
+        check_chain([launches[index] for index in order])
