@@ -42,7 +42,7 @@ def check_tensor(
         wanted = " or ".join(map(str, dtypes))
         raise TypeError(f"{name} must have dtype {wanted}, got {tensor.dtype}")
     if device is not None and tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device}; move it to {device}, beside the weights")
+        raise ValueError(f"{name} is on {tensor.device}; move it to {device}")
 
 
 def check_dense_rows(name: str, tensor: torch.Tensor) -> None:

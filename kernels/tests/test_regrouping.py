@@ -107,6 +107,30 @@ def test_torch_compile_traces_both():
     assert torch.equal(compiled(rows, counts), rows * 2)
 
 
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("combine", [True, False], ids=["combine", "split"])
+def test_rows_that_want_gradients_are_moved_and_backward_is_refused(combine, compiled):
+    def move(rows, counts):
+        if combine:
+            return ms.ops.combine_shuffling(rows, counts)[0]
+        return ms.ops.split_shuffling(rows, counts)
+
+    rows, counts = randn(6, 8), torch.tensor([[1, 2], [3, 0]], device=DEVICE)
+    want = move(rows, counts)
+    torch.compiler.reset()
+    run = torch.compile(move, fullgraph=True, backend="aot_eager") if compiled else move
+    got = run(rows.requires_grad_(), counts)
+    assert torch.equal(got, want)
+    with pytest.raises(RuntimeError, match="is for inference and has no backward pass"):
+        got.sum().backward()
+
+
+def test_counts_on_another_device_are_refused():
+    rows, counts = randn(6, 8), torch.zeros(2, 3, dtype=torch.int32, device="meta")
+    with pytest.raises(ValueError, match=f"token_counts is on meta; move it to {rows.device}$"):
+        ms.ops.combine_shuffling(rows, counts)
+
+
 @pytest.mark.gpu
 def test_graph_replays_with_new_counts():
     rows, counts = randn(64, 256), torch.zeros(4, 4, dtype=torch.int32, device=DEVICE)

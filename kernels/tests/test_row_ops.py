@@ -318,7 +318,7 @@ def test_a_graph_replays_with_new_values(name):
         ("gather_scale_dense_tokens", "scores", torch.t, r"shape \[3, E\]"),
         ("gather_scale_dense_tokens", "expert_indices", lambda t: t[1:], r"shape \[6\]"),
         ("gather_scale_dense_tokens", "token_indices", torch.Tensor.float, "dtype torch.int32"),
-        ("gather_along_first_dim", "Index", lambda t: t.to("meta"), "is on meta"),
+        ("gather_along_first_dim", "Index", lambda t: t.to("meta"), r"meta; move it to \S+$"),
         ("quantize_fp8_row", "a", torch.sum, r"shape \[..., D\]"),
         ("quantize_fp8_row", "zero_start_index_M", lambda t: t[1:], "2 values"),
         ("quantize_fp8_row", "align_rows_to", lambda _: 0, "from 1"),

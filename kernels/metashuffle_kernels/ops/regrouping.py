@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from metashuffle_kernels.checks import check_int, check_tensor, check_type
+from metashuffle_kernels.inference import without_backward
 from metashuffle_kernels.limits import INDEX_DTYPES, MAX_EXPERTS
 
 
@@ -29,7 +30,9 @@ def combine_shuffling(
         `token_counts`, the rows of each expert in the range, followed by their sum.
     """
     start, end = _check(tokens, token_counts, expert_start, expert_end, is_padded)
-    return _regroup(tokens, token_counts, start, end, is_padded, True, False)
+    with torch.no_grad():
+        out, totals = _regroup(tokens, token_counts, start, end, is_padded, True, False)
+    return without_backward(out, [tokens]), totals
 
 
 def split_shuffling(
@@ -47,7 +50,9 @@ def split_shuffling(
     """
     start, end = _check(tokens, token_counts, expert_start, expert_end, is_padded)
     check_type("init_with_zeros", init_with_zeros, bool)
-    return _regroup(tokens, token_counts, start, end, is_padded, False, init_with_zeros)[0]
+    with torch.no_grad():
+        out, _ = _regroup(tokens, token_counts, start, end, is_padded, False, init_with_zeros)
+    return without_backward(out, [tokens])
 
 
 def _check(
