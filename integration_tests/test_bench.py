@@ -155,8 +155,7 @@ def test_only_right_results_are_timed_and_a_failure_loses_no_other():
         "refuses": refuse,
         "right": lambda: [lambda: torch.ones(1)],
     }
-    entrants = {name: timing.Entrant(build) for name, build in builders.items()}
-    outcomes = timing.compare(entrants, lambda _, output: abs(float(output) - 1), 0.1, CPU)
+    outcomes = timing.compare(builders, lambda _, output: abs(float(output) - 1), 0.1, CPU)
     assert [o.status for o in outcomes.values()] == ["failed", "wrong", "wrong", "skipped", "ok"]
     assert [name for name, outcome in outcomes.items() if outcome.us] == ["right"]
 

@@ -46,7 +46,7 @@ def test_fused_routing_gives_the_same_rows_sooner(name):
         routings = [randn(tokens, experts) for _ in range(ROUTINGS)]
         wanted = [after_vllms_router(x, logits).float() for logits in routings]
         entrants = {
-            who: timing.Entrant(lambda run=run: [partial(run, x, logits) for logits in routings])
+            who: lambda run=run: [partial(run, x, logits) for logits in routings]
             for who, run in (("fused", fused), ("vllm", after_vllms_router))
         }
         outcomes = timing.compare(entrants, lambda i, y: worst_row(y, wanted[i]), 0.01, x.device)

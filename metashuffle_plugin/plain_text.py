@@ -1,4 +1,4 @@
-"""Text from a config, a results file or an argument, made to show as it is."""
+"""Text from a config, a results file, an argument or an error, made to show as it is."""
 
 import re
 
@@ -10,6 +10,10 @@ _LIST_OR_RULE = re.compile(r"[-+]+|\d+[.)]")
 def printable(text: str) -> str:
     """One line that a terminal only shows: control characters are spelled out, as in Python."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
 
 
 def markdown_code(text: str) -> str:

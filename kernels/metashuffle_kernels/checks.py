@@ -45,6 +45,23 @@ def check_tensor(
         raise ValueError(f"{name} is on {tensor.device}; move it to {device}")
 
 
+def flat_values(
+    name: str,
+    tensor: torch.Tensor | None,
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device,
+    count: int = 1,
+) -> torch.Tensor | None:
+    """Check an optional argument of any shape, and return it as [count]."""
+    if tensor is None:
+        return None
+    check_tensor(name, tensor, None, dtypes, device)
+    if tensor.numel() != count:
+        wanted = "one value" if count == 1 else f"{count} values"
+        raise ValueError(f"{name} must hold {wanted}, got shape {list(tensor.shape)}")
+    return tensor.reshape(count)
+
+
 def check_dense_rows(name: str, tensor: torch.Tensor) -> None:
     if tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
         raise ValueError(

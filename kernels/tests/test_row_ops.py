@@ -17,7 +17,7 @@ from offline_compile import compile_for
 from test_compilation import OTHER_TRITONS
 
 from metashuffle_kernels import ops
-from metashuffle_kernels.ops import launches, row_launches, row_op
+from metashuffle_kernels.ops import launches, row_op
 from metashuffle_kernels.providers import fbgemm_wheel
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -139,7 +139,7 @@ def test_quantize_fp8_row_of_ragged_matrices_with_padding(shape, counts):
 
 
 def test_quantize_fp8_row_without_triton_and_to_another_device(monkeypatch):
-    monkeypatch.delattr(row_launches, "make")
+    monkeypatch.delattr(launches, "make")
     a = randn(2, 8)
     assert_quantized(ops.quantize_fp8_row(a, use_triton=False), a)
     result = ops.quantize_fp8_row(a, use_triton=False, output_device=torch.device("meta"))
@@ -406,7 +406,7 @@ def test_the_kernels_compile_for_hopper_once_for_all_batches(triton):
 
 def compile_for_hopper():
     collected = []
-    row_launches.run = lambda _, each: collected.append(each)  # there is no GPU to run it on
+    launches.run = lambda _, each: collected.append(each)  # there is no GPU to run it on
     launches.uses_kernels = lambda *_, **__: True
     for tokens in (1, 16, 33):
         for name, args in arguments(tokens, 5120, BF16).items():

@@ -87,7 +87,7 @@ class LayerBench:
         routings = [routing.clone() for routing in logits]
         expected = reference.layer_output(case, self._weights, x, logits)
         entrants = {
-            name: timing.Entrant(partial(self._calls, name, x, routings), PEERS[name].eager)
+            name: partial(self._calls, name, x, routings)
             for name in self._peers
             if name not in self._faults
         }
@@ -96,6 +96,7 @@ class LayerBench:
             lambda index, output: reference.row_error(output, expected[index]),
             FP8_TOLERANCE if fp8 else BF16_TOLERANCE,
             source.device,
+            eager=[name for name in entrants if PEERS[name].eager],
         )
         outcomes |= {name: Outcome("failed", fault) for name, fault in self._faults.items()}
 

@@ -1,6 +1,6 @@
 """The four measurements that Meta published for MetaShuffling on an H100."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from metashuffle_kernels.reference import moe
 from metashuffle_plugin.bench import machine, operands, peers, reference, timing
 from metashuffle_plugin.bench.cases import PRESETS, Case
 from metashuffle_plugin.bench.layer_suite import BF16_TOLERANCE
-from metashuffle_plugin.bench.results import OURS, Cell, Outcome, Rate
+from metashuffle_plugin.bench.results import OURS, Cell, Rate
 
 Indices = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -37,7 +37,8 @@ class MetaBench:
         gpu = device.type == "cuda"
         cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size if gpu else 0
         # Reads four times the cache's size.
-        self._evict = torch.zeros(cache_bytes, dtype=torch.float32, device=device).sum
+        evict = torch.zeros(cache_bytes, dtype=torch.float32, device=device).sum
+        self._compare = partial(timing.compare, device=device, before=evict)
 
     def steps(self) -> dict[str, Callable[[], Cell]]:
         """Each cell's measurement, by a name to show while it runs."""
@@ -147,9 +148,3 @@ class MetaBench:
         }
         outcomes = self._compare(builders, error, 0.0)
         return Cell(f"Index shuffling, E={experts}", tokens, outcomes, published="5 to 13× PyTorch")
-
-    def _compare(
-        self, builders: Mapping[str, timing.Build], error: Callable[..., float], tolerance: float
-    ) -> dict[str, Outcome]:
-        entrants = {name: timing.Entrant(build) for name, build in builders.items()}
-        return timing.compare(entrants, error, tolerance, self._source.device, self._evict)

@@ -3,16 +3,16 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from metashuffle_plugin.bench.results import Outcome
-from metashuffle_plugin.messages import one_line
+from metashuffle_plugin.plain_text import one_line
 
 Call = Callable[[], Any]
+# Makes the calls of one rotation.
 Build = Callable[[], Sequence[Call]]
 
 _ROUNDS = 4
@@ -30,14 +30,6 @@ CPU_METHOD = "Eager calls on the CPU, by the wall clock. These times say nothing
 
 class Skip(Exception):
     """An implementation does not apply to a problem. The message says why."""
-
-
-@dataclass(frozen=True)
-class Entrant:
-    """`build` gives the calls of one rotation. An `eager` entrant cannot be captured in a graph."""
-
-    build: Build
-    eager: bool = False
 
 
 class Rotation:
@@ -100,21 +92,25 @@ class Rotation:
 
 
 def compare(
-    entrants: dict[str, Entrant],
+    entrants: Mapping[str, Build],
     error_of: Callable[[int, Any], float],
     tolerance: float,
     device: torch.device,
     before: Call | None = None,
+    eager: Collection[str] = (),
 ) -> dict[str, Outcome]:
-    """Time the entrants that are right. `error_of(i, output)` judges call i of a rotation."""
+    """Time the entrants that are right. `error_of(i, output)` judges call i of a rotation.
+
+    Those named in `eager` cannot be captured in a graph.
+    """
     outcomes: dict[str, Outcome] = {}
     ready: dict[str, tuple[Rotation, int]] = {}
-    for name, entrant in entrants.items():
+    for name, build in entrants.items():
         try:
-            entrant.build()[0]()  # Compiles and tunes, whose memory must not count.
-            calls = entrant.build()
+            build()[0]()  # Compiles and tunes, whose memory must not count.
+            calls = build()
             peak = _peak_bytes(calls[0], device)
-            rotation = Rotation(calls, device, entrant.eager)
+            rotation = Rotation(calls, device, name in eager)
             errors = [error_of(i, output) for i, output in enumerate(rotation.outputs())]
             if not all(map(math.isfinite, errors)):
                 outcomes[name] = Outcome("wrong", "the output is not finite")

@@ -11,7 +11,7 @@ from metashuffle_plugin.bench import operands, reference
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.layer_suite import BF16_TOLERANCE
 from metashuffle_plugin.doctor.finding import Finding
-from metashuffle_plugin.messages import one_line
+from metashuffle_plugin.plain_text import one_line
 
 # A small layer that every provider serves.
 _CASE = Case("doctor", "bf16", 2, 1, 1024, 1024)

@@ -8,7 +8,7 @@ import shutil
 from importlib import metadata
 
 from metashuffle_plugin.doctor.finding import Finding
-from metashuffle_plugin.messages import one_line
+from metashuffle_plugin.plain_text import one_line
 
 _OLDEST = {"torch": (2, 11), "triton": (3, 6)}
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from metashuffle_plugin.input_error import InputError
-from metashuffle_plugin.messages import one_line
+from metashuffle_plugin.plain_text import one_line
 
 
 def locate(model: str) -> Path:

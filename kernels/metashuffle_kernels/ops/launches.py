@@ -3,24 +3,30 @@
 import torch
 
 from metashuffle_kernels import formats, tuning
+from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.formats.base import Projection
 from metashuffle_kernels.formats.tiles import as_weights
-from metashuffle_kernels.options import Routing
+from metashuffle_kernels.options import Activation, Routing
 from metashuffle_kernels.paths.scratch import Scratch
 from metashuffle_kernels.problem import Batch
 from metashuffle_kernels.providers.triton import kernel_refusal
 from metashuffle_kernels.stages import launch
+from metashuffle_kernels.stages.activation import as_nonlinearity
 from metashuffle_kernels.stages.gemm.epilogue import UNWEIGHTED
 from metashuffle_kernels.stages.gemm.grouped import Gemm, access
 from metashuffle_kernels.stages.gemm.tiled import tiled_gemm
-from metashuffle_kernels.stages.operands import as_rows, dense, tma_can_read
+from metashuffle_kernels.stages.operands import Rows, as_rows, dense, tma_can_read
 from metashuffle_kernels.stages.route import shuffle
 from metashuffle_kernels.stages.route.groups import as_groups, plan_groups
 from metashuffle_kernels.stages.route.plan import new_plan
 from metashuffle_kernels.stages.route.top_k import as_router
 from metashuffle_kernels.stages.rows import regroup
+from metashuffle_kernels.stages.rows.make_rows import Peak, Recipe, make_rows
+from metashuffle_kernels.stages.rows.scatter_add import scatter_add
 from metashuffle_kernels.tuning.choice import GemmShape, Load
 from metashuffle_kernels.tuning.target import on_device, target_of
+
+MaybeTensor = torch.Tensor | None
 
 # With more groups, a launch that plans the tiles costs less than a search in every block.
 _SEARCHED_GROUPS = 256
@@ -43,7 +49,7 @@ def uses_kernels(device: torch.device, fp8: bool) -> bool:
 def index_shuffling(
     scores: torch.Tensor,
     kept: range,
-    valid: torch.Tensor | None,
+    valid: MaybeTensor,
     top_k: int,
     result: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
 ) -> None:
@@ -58,10 +64,10 @@ def grouped_gemm(
     x: torch.Tensor,
     w: torch.Tensor,
     sizes: torch.Tensor,
-    x_scale: torch.Tensor | None,
-    w_scale: torch.Tensor | None,
+    x_scale: MaybeTensor,
+    w_scale: MaybeTensor,
     out: torch.Tensor,
-    indices: torch.Tensor | None,
+    indices: MaybeTensor,
     precise: bool,
     specialize: bool,
 ) -> None:
@@ -78,7 +84,7 @@ def grouped_gemm(
     plan = new_plan(Scratch(x.device).take, rows, count, block_m)._replace(order=order)
     format = formats.find(None, w.dtype)(w.dtype, (int(w_scale is not None), 0))
     g = Gemm(
-        as_rows(dense(x), None if x_scale is None else dense(x_scale)),
+        as_rows(dense(x), _dense(x_scale)),
         as_weights(format, Projection("w", w, w_scale, None, None, parts=1)),
         *(as_rows(out), plan, UNWEIGHTED),
         access(scatter=order is not None, accumulate=order is not None, precise=precise),
@@ -110,3 +116,42 @@ def regroup_rows(
         source, target = (t.view(-1).view(torch.uint8).view(len(t), -1) for t in (dense(rows), out))
         launches.append(regroup.move(source, segments, target, to_experts))
     run(rows.device, *launches)
+
+
+def make(
+    x: torch.Tensor,
+    up: MaybeTensor,
+    routes: tuple[MaybeTensor, MaybeTensor, MaybeTensor],
+    counts: MaybeTensor,
+    clear: bool,
+    peaks: tuple[float, MaybeTensor],
+    out: torch.Tensor,
+    scale: MaybeTensor,
+) -> None:
+    """`routes` are the tokens, experts and scores, and `peaks` the floor and the ceiling."""
+    (floor, ceiling), (tokens, experts, scores) = peaks, map(_dense, routes)
+    recipe = Recipe(
+        _in_place(x),
+        tokens,
+        experts,
+        scores,
+        None if up is None else _in_place(up),
+        None if up is None else as_nonlinearity(Activation("silu")),
+        *constants(x.shape[1], 0 if scores is None else scores.shape[1]),
+    )
+    peak = Peak(ceiling, *constants(floor))
+    target = as_rows(out, None if scale is None else scale[:, None])
+    run(x.device, make_rows(recipe, _dense(counts), clear, peak, target))
+
+
+def add(parts: torch.Tensor, counts: MaybeTensor, tokens: torch.Tensor, out: torch.Tensor) -> None:
+    run(out.device, scatter_add(dense(parts), _dense(counts), dense(tokens), as_rows(out)))
+
+
+def _dense(tensor: MaybeTensor) -> MaybeTensor:
+    return None if tensor is None else dense(tensor)
+
+
+def _in_place(matrix: torch.Tensor) -> Rows:
+    """Gate and up are usually the two parts of one matrix, and need no copy."""
+    return as_rows(matrix if matrix.stride(1) == 1 else dense(matrix))

@@ -59,10 +59,8 @@ def _check(
     tokens: torch.Tensor, counts: torch.Tensor, start: int | None, end: int | None, padded: bool
 ) -> tuple[int, int]:
     check_tensor("tokens", tokens, ("T", "D"), None)
-    check_tensor("token_counts", counts, ("ranks", "E"), INDEX_DTYPES)
+    check_tensor("token_counts", counts, ("ranks", "E"), INDEX_DTYPES, tokens.device)
     check_type("is_padded", padded, bool)
-    if counts.device != tokens.device:
-        raise ValueError(f"token_counts is on {counts.device}; move it to {tokens.device}")
     ranks, experts = map(int, counts.shape)
     if ranks == 0:
         raise ValueError("token_counts must have a row for each rank, and has none")
@@ -93,9 +91,24 @@ def _regroup(
     out, totals = _empty(rows, counts, start, end)
     if zeroed:
         out.zero_()
-    run = launches.regroup_rows if launches.uses_kernels(rows.device, fp8=False) else _in_torch
     rank_rows = len(rows) // len(counts) if padded else 0
-    run(rows, counts, range(start, end), rank_rows, to_experts, out, totals)
+    if launches.uses_kernels(rows.device, fp8=False):
+        launches.regroup_rows(rows, counts, range(start, end), rank_rows, to_experts, out, totals)
+        return out, totals
+
+    counts = counts.long().clamp(min=0)
+    spans = torch.full_like(counts[:, 0], rank_rows) if rank_rows else counts.sum(1)
+    starts = (spans.cumsum(0) - spans)[:, None] + counts.cumsum(1) - counts
+    starts, sizes = (t[:, start:end].T for t in (starts, counts))
+    totals[:-1], totals[-1] = sizes.sum(1), sizes.sum()
+
+    ends = sizes.flatten().cumsum(0)
+    by_expert = torch.arange(min(int(ends[-1]), len(rows)), device=rows.device)
+    segment = torch.searchsorted(ends, by_expert, right=True)
+    by_rank = by_expert + ((starts + sizes).flatten() - ends)[segment]
+    by_expert, by_rank = by_expert[by_rank < len(rows)], by_rank[by_rank < len(rows)]
+    source, target = (by_rank, by_expert) if to_experts else (by_expert, by_rank)
+    out[target] = rows[source]
     return out, totals
 
 
@@ -106,27 +119,3 @@ def _empty(
 
 
 _regroup.register_fake(_empty)
-
-
-def _in_torch(
-    rows: torch.Tensor,
-    counts: torch.Tensor,
-    kept: range,
-    rank_rows: int,
-    to_experts: bool,
-    out: torch.Tensor,
-    totals: torch.Tensor,
-) -> None:
-    counts = counts.long().clamp(min=0)
-    spans = torch.full_like(counts[:, 0], rank_rows) if rank_rows else counts.sum(1)
-    starts = (spans.cumsum(0) - spans)[:, None] + counts.cumsum(1) - counts
-    starts, sizes = (t[:, kept.start : kept.stop].T for t in (starts, counts))
-    totals[:-1], totals[-1] = sizes.sum(1), sizes.sum()
-
-    ends = sizes.flatten().cumsum(0)
-    by_expert = torch.arange(min(int(ends[-1]), len(rows)), device=rows.device)
-    segment = torch.searchsorted(ends, by_expert, right=True)
-    by_rank = by_expert + ((starts + sizes).flatten() - ends)[segment]
-    by_expert, by_rank = by_expert[by_rank < len(rows)], by_rank[by_rank < len(rows)]
-    source, target = (by_rank, by_expert) if to_experts else (by_expert, by_rank)
-    out[target] = rows[source]

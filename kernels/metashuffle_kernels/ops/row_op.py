@@ -15,7 +15,7 @@ _MIN_PEAK = 1e-12
 def make_rows(
     x: torch.Tensor, tokens: torch.Tensor | None, width: int, **steps: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """[rows, width], and with `fp8` the scales [rows]. `stages.make_rows` explains the steps."""
+    """[rows, width], and with `fp8` the scales [rows]. `stages.rows.make_rows` has the steps."""
     with torch.no_grad():
         out, scale = _make_rows(x, tokens, width, **steps)
     inputs = (x, *steps.values())
@@ -36,14 +36,14 @@ def _make_rows(
     clear: bool = False,
     use_triton: bool = True,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    from metashuffle_kernels.ops import launches, row_launches  # loads Triton
+    from metashuffle_kernels.ops import launches  # loads Triton
 
     out, scale = _empty(x, tokens, width, fp8)
     if out.numel() == 0:
         return out, scale.fill_(_MIN_PEAK / FP8_MAX)
     if use_triton and launches.uses_kernels(x.device, fp8):
         routes, peaks = (tokens, experts, scores), (_MIN_PEAK, ceiling)
-        row_launches.make(x, up, routes, counts, clear, peaks, out, scale if fp8 else None)
+        launches.make(x, up, routes, counts, clear, peaks, out, scale if fp8 else None)
         return out, scale
 
     values = x.float() if tokens is None else _gather(x, tokens, experts, scores)

@@ -14,7 +14,7 @@ import math
 
 import torch
 
-from metashuffle_kernels.checks import check_int, check_tensor, check_type
+from metashuffle_kernels.checks import check_int, check_tensor, check_type, flat_values
 from metashuffle_kernels.limits import FLOAT_DTYPES, INDEX_DTYPES
 from metashuffle_kernels.ops.row_op import make_rows
 
@@ -115,23 +115,6 @@ def quantize_fp8_row(
     out, scale = make_rows(rows, None, width, fp8=True, **steps)
     out, scale = out.view(*a.shape[:-1], width), scale.view(a.shape[:-1])
     return out.to(device=output_device), scale.to(device=output_device)
-
-
-def flat_values(
-    name: str,
-    tensor: torch.Tensor | None,
-    dtypes: tuple[torch.dtype, ...],
-    device: torch.device,
-    count: int = 1,
-) -> torch.Tensor | None:
-    """Check an optional argument of any shape, and return it as [count]."""
-    if tensor is None:
-        return None
-    check_tensor(name, tensor, None, dtypes, device)
-    if tensor.numel() != count:
-        wanted = "one value" if count == 1 else f"{count} values"
-        raise ValueError(f"{name} must hold {wanted}, got shape {list(tensor.shape)}")
-    return tensor.reshape(count)
 
 
 def _activate(

@@ -6,10 +6,9 @@ output adds nothing. Rows are of any float dtype, and indices and counts are int
 
 import torch
 
-from metashuffle_kernels.checks import check_dense_rows, check_int, check_tensor
+from metashuffle_kernels.checks import check_dense_rows, check_int, check_tensor, flat_values
 from metashuffle_kernels.inference import without_backward
 from metashuffle_kernels.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_EXPERTS
-from metashuffle_kernels.ops.rows import flat_values
 
 
 def scatter_add_dense_tokens(
@@ -87,12 +86,12 @@ def _add(
 def _scatter_add(
     parts: torch.Tensor, counts: torch.Tensor | None, tokens: torch.Tensor, out: torch.Tensor
 ) -> None:
-    from metashuffle_kernels.ops import launches, row_launches  # loads Triton
+    from metashuffle_kernels.ops import launches  # loads Triton
 
     if parts.numel() == 0 or len(out) == 0:
         return
     if launches.uses_kernels(out.device, fp8=False):
-        row_launches.add(parts, counts, tokens, out)
+        launches.add(parts, counts, tokens, out)
         return
 
     ends = [len(tokens)]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from metashuffle_kernels.checks import check_int, check_tensor
+from metashuffle_kernels.checks import check_int, check_tensor, flat_values
 from metashuffle_kernels.limits import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
@@ -48,14 +48,8 @@ def index_shuffling(
     end = experts if expert_index_end is None else expert_index_end
     check_int("expert_index_start", start, 0, experts)
     check_int("expert_index_end", end, start, experts)
-    if valid_token_count is not None:
-        check_tensor(
-            "valid_token_count", valid_token_count, None, INDEX_DTYPES, routing_scores.device
-        )
-        if valid_token_count.numel() != 1:
-            shape = list(valid_token_count.shape)
-            raise ValueError(f"valid_token_count must hold one value, got shape {shape}")
-    return _index_shuffling(routing_scores, start, end, valid_token_count, top_k)
+    valid = flat_values("valid_token_count", valid_token_count, INDEX_DTYPES, routing_scores.device)
+    return _index_shuffling(routing_scores, start, end, valid, top_k)
 
 
 @torch.library.custom_op("metashuffle::index_shuffling", mutates_args=())
@@ -64,13 +58,21 @@ def _index_shuffling(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     from metashuffle_kernels.ops import launches  # loads Triton
 
-    result = _empty(scores, start, end, valid, top_k)
+    counts, experts, tokens = result = _empty(scores, start, end, valid, top_k)
     if len(scores) == 0:
-        result[0].zero_()
-    elif launches.uses_kernels(scores.device, fp8=False):
+        return counts.zero_(), experts, tokens
+    if launches.uses_kernels(scores.device, fp8=False):
         launches.index_shuffling(scores, range(start, end), valid, top_k, result)
-    else:
-        _in_torch(scores, range(start, end), valid, top_k, result)
+        return result
+
+    rows = scores if valid is None else scores[: max(int(valid), 0)]
+    ids, routes = route(rows, Routing(top_k))[0].flatten().sort(stable=True)
+    listed = (ids >= start) & (ids < end)
+    ids, routes = ids[listed], routes[listed]
+    counts[:-2] = ids.bincount(minlength=scores.shape[1])
+    counts[-2], counts[-1] = len(scores), len(ids)
+    experts[: len(ids)] = ids - start
+    tokens[: len(ids)] = routes // top_k
     return result
 
 
@@ -83,17 +85,3 @@ def _empty(scores: torch.Tensor, _start: int, _end: int, _valid: Any, top_k: int
 
 
 _index_shuffling.register_fake(_empty)
-
-
-def _in_torch(
-    scores: torch.Tensor, kept: range, valid: torch.Tensor | None, top_k: int, result: Shuffled
-) -> None:
-    counts, experts, tokens = result
-    rows = scores if valid is None else scores[: max(int(valid), 0)]
-    ids, routes = route(rows, Routing(top_k))[0].flatten().sort(stable=True)
-    listed = (ids >= kept.start) & (ids < kept.stop)
-    ids, routes = ids[listed], routes[listed]
-    counts[:-2] = ids.bincount(minlength=scores.shape[1])
-    counts[-2], counts[-1] = len(scores), len(ids)
-    experts[: len(ids)] = ids - kept.start
-    tokens[: len(ids)] = routes // top_k

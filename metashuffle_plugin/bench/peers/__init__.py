@@ -13,7 +13,7 @@ from metashuffle_kernels.problem import Parameters, Spec
 from metashuffle_kernels.providers import fbgemm_wheel
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.peers import fbgemm, pytorch, vllm
-from metashuffle_plugin.bench.peers.base import Layer
+from metashuffle_plugin.bench.peers.pytorch import Layer
 from metashuffle_plugin.bench.reference import routing
 from metashuffle_plugin.bench.results import INVARIANT, OURS
 from metashuffle_plugin.input_error import InputError

@@ -8,7 +8,7 @@ import torch
 import metashuffle_kernels as ms
 from metashuffle_kernels.providers import fbgemm_wheel
 from metashuffle_plugin.bench.cases import Case
-from metashuffle_plugin.bench.peers.base import Layer
+from metashuffle_plugin.bench.peers.pytorch import Layer
 
 
 def refusal(case: Case) -> str | None:

@@ -1,13 +1,17 @@
 """Layers in plain PyTorch: its grouped GEMM, and the two designs that MetaShuffling replaces."""
 
+from collections.abc import Callable
+
 import torch
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import reference
 from metashuffle_kernels.weights import format_of, projections
 from metashuffle_plugin.bench.cases import Case
-from metashuffle_plugin.bench.peers.base import Layer
 from metashuffle_plugin.bench.timing import Skip
+
+# The form that every timed layer has.
+Layer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 # Padding is tried only if it needs no more than this: a share of a GPU's memory, or on the CPU.
 _PADDING_GPU_SHARE = 0.3

@@ -9,8 +9,7 @@ import torch
 
 import metashuffle_kernels as ms
 from metashuffle_plugin.bench.cases import Case
-from metashuffle_plugin.bench.peers.base import Layer
-from metashuffle_plugin.bench.peers.pytorch import route
+from metashuffle_plugin.bench.peers.pytorch import Layer, route
 
 
 def load() -> None:
