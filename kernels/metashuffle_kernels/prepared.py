@@ -7,13 +7,7 @@ from functools import partial
 import torch
 
 from metashuffle_kernels import providers, settings
-from metashuffle_kernels.checks import (
-    check_buffer,
-    check_choice,
-    check_tensor,
-    check_type,
-    overlap,
-)
+from metashuffle_kernels.checks import check_buffer, check_choice, check_tensor, check_type, overlap
 from metashuffle_kernels.limits import FLOAT_DTYPES, INDEX_DTYPES
 from metashuffle_kernels.options import Routing, check_routing
 from metashuffle_kernels.problem import Batch, Call, Parameters, Spec, describe, example_call

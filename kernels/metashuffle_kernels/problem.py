@@ -15,12 +15,7 @@ from metashuffle_kernels.checks import (
     check_type,
 )
 from metashuffle_kernels.formats.base import Format
-from metashuffle_kernels.limits import (
-    FLOAT_DTYPES,
-    MAX_EXPERTS,
-    MAX_TOKENS,
-    SCALE_BLOCK_SIZES,
-)
+from metashuffle_kernels.limits import FLOAT_DTYPES, MAX_EXPERTS, MAX_TOKENS, SCALE_BLOCK_SIZES
 from metashuffle_kernels.options import SWIGLU, Activation, Routing
 from metashuffle_kernels.sizes import cdiv
 from metashuffle_kernels.weights import ExpertWeights, format_of

@@ -20,14 +20,11 @@ class Epilogue(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """Where a tile of sums belongs, and what applies to all its parts."""
+    """The rows of a tile of sums. The last two fields broadcast against the sums."""
 
     expert: tl.tensor  # None if the sums have their biases already
-    rows: tl.tensor  # of the output
-    live: tl.tensor  # which of those rows exist
-    first: tl.tensor  # the tile's first column
-    # These broadcast against the sums.
-    columns: tl.tensor
+    rows: tl.tensor  # in the output
+    live: tl.tensor  # which of them exist
     by_row: tl.tensor  # multiplies the sums
     weight: tl.tensor  # the routing weight, for the bias
 
@@ -54,27 +51,27 @@ def channel_factor(
 
 @triton.jit
 def finish(
-    g: tl.tuple, gate: tl.tensor, by_gate: tl.tensor, up: tl.tensor, by_up: tl.tensor, at: Outputs
+    g: tl.tuple, at: Outputs, first: tl.tensor, columns: tl.tensor, gate: tl.tuple, up: tl.tuple
 ) -> tl.tensor:
-    """Scale, add biases, activate and convert. With one part, `gate` and `by_gate` are not read.
+    """Scale, add biases, activate and convert the tile whose `columns` start at `first`.
 
-    `g` is a Gemm or a Gemv. `by_gate` and `by_up` multiply the sums of each part.
+    `g` is a Gemm or a Gemv. Each part is its sums and their factor by channel. With one part,
+    `gate` is not read.
     """
-    if g.w.PARTS == 2:
-        gate = _project(g, gate, by_gate, 0, at)
-    up = _project(g, up, by_up, g.w.PARTS - 1, at)
-    values = activate(gate if g.w.PARTS == 2 else up, up, g.epilogue.activation)
+    gating = _project(g, at, 0, columns, *gate) if g.w.PARTS == 2 else None
+    values = _project(g, at, g.w.PARTS - 1, columns, *up)
+    values = activate(gating if g.w.PARTS == 2 else values, values, g.epilogue.activation)
     if g.out.GROUP and g.w.CHANNELS % g.out.GROUP:
-        values = tl.where(at.columns < g.w.CHANNELS, values, 0.0)  # or they would set the scale
-    return to_stored(values, g.out, at.rows, at.live, at.first)
+        values = tl.where(columns < g.w.CHANNELS, values, 0.0)  # or they would set the scale
+    return to_stored(values, g.out, at.rows, at.live, first)
 
 
 @triton.jit
 def _project(
-    g: tl.tuple, sums: tl.tensor, by_channel: tl.tensor, part: tl.constexpr, at: Outputs
+    g: tl.tuple, at: Outputs, part: tl.constexpr, columns: tl.tensor, sums: tl.tensor, by: tl.tensor
 ) -> tl.tensor:
-    sums = sums * by_channel * at.by_row
+    sums = sums * by * at.by_row
     if g.w.bias is not None and at.expert is not None:
-        bias = channel_bias(g.w, at.expert, part, at.columns)
+        bias = channel_bias(g.w, at.expert, part, columns)
         sums += bias * at.weight if g.epilogue.WEIGHTED_BIAS else bias
     return sums

@@ -7,7 +7,7 @@ quantised activations. The down kernel sums a token's routes itself.
 A weight tile is [channels, runs, RUN]: a *run* is what a thread loads at once and sums by itself,
 so threads exchange nothing before the end. Each tile is loaded one step ahead of its use.
 
-This is the body of both kernels; `gemv_portable` and `gemv_pinned` give it its axes.
+This is the body of both kernels; `gemv_launch` and `gemv_pinned` give it its axes.
 """
 
 from typing import NamedTuple
@@ -80,8 +80,8 @@ def _by_route(g: Gemv, route: tl.tensor, axes: _Axes, CHAINED: tl.constexpr) -> 
             w_gate, w_up = next_gate, next_up
 
         gate, up = tl.sum(gate, axis=1, keep_dims=True), tl.sum(up, axis=1, keep_dims=True)
-        at = Outputs(expert, route, None, 0, axes.channels, 1.0, weight)
-        _store(g, at, finish(g, gate, by_gate * weight, up, by_up * weight, at))
+        at = Outputs(expert, route, None, 1.0, weight)
+        _store(g, at, axes, (gate, by_gate * weight), (up, by_up * weight))
 
 
 @triton.jit
@@ -103,8 +103,7 @@ def _by_token(g: Gemv, token: tl.tensor, axes: _Axes, CHAINED: tl.constexpr) -> 
     if g.w.bias is not None:
         for slot in tl.static_range(g.TOP_K):
             total += _weighted_bias(g, token * g.TOP_K + slot, axes.channels)
-    at = Outputs(None, token, None, 0, axes.channels, 1.0, 1.0)
-    _store(g, at, finish(g, None, None, total, 1.0, at))
+    _store(g, Outputs(None, token, None, 1.0, 1.0), axes, None, (total, 1.0))
 
 
 @triton.jit
@@ -138,9 +137,10 @@ def _zeros(axes: _Axes) -> tl.tensor:
 
 
 @triton.jit
-def _store(g: Gemv, at: Outputs, values: tl.tensor) -> None:
+def _store(g: Gemv, at: Outputs, axes: _Axes, gate: tl.tuple, up: tl.tuple) -> None:
+    values = finish(g, at, axes.first, axes.channels, gate, up)
     # Axes of length 1 would still hold a run's worth of copies, and store each of them.
-    columns = tl.max(tl.max(at.columns, axis=2), axis=1)
+    columns = tl.max(tl.max(axes.channels, axis=2), axis=1)
     values = tl.sum(tl.sum(values, axis=2), axis=1)
     tl.store(row_pointers(g.out, at.rows) + columns, values, columns < g.w.CHANNELS)
 

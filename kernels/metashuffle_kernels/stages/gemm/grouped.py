@@ -7,9 +7,9 @@ import triton.language as tl
 
 from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.formats.tiles import Weights
-from metashuffle_kernels.stages.gemm.epilogue import Epilogue
+from metashuffle_kernels.stages.gemm.epilogue import Epilogue, Outputs
 from metashuffle_kernels.stages.operands import Rows, row_pointers, row_scale
-from metashuffle_kernels.stages.route.plan import Plan
+from metashuffle_kernels.stages.route.plan import Plan, Work
 
 
 class Access(NamedTuple):
@@ -37,8 +37,9 @@ class Gemm(NamedTuple):
 
 
 @triton.jit
-def source_rows(g: Gemm, position: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """The rows of `a` at these positions, and row 0 where they are not live."""
+def source_rows(g: Gemm, work: Work, lane: tl.tensor) -> tl.tensor:
+    """The rows of `a` for these lanes of a tile, and row 0 past the tile's end."""
+    position, live = work.first + lane, lane < work.rows
     if g.access.GATHER:
         rows = tl.load(g.plan.order + position, live, other=0) // g.access.GATHER
     else:
@@ -47,26 +48,16 @@ def source_rows(g: Gemm, position: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def target_rows(g: Gemm, position: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return tl.load(g.plan.order + position, live, other=0) if g.access.SCATTER else position
-
-
-@triton.jit
-def routing_weight(g: Gemm, position: tl.tensor, live: tl.tensor) -> tl.tensor:
+def outputs(g: Gemm, work: Work, lane: tl.tensor) -> Outputs:
+    """What the epilogue needs to know of these lanes. A row's factor includes its scale."""
+    position, live, weight = work.first + lane, lane < work.rows, tl.cast(1.0, tl.float32)
     if g.epilogue.WEIGHTED:
         weight = tl.load(g.plan.weights + position, live, other=0.0)
-    else:
-        weight = tl.cast(1.0, tl.float32)
-    return weight
-
-
-@triton.jit
-def row_factor(g: Gemm, position: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """What multiplies a whole row of sums: its routing weight and its scale."""
-    factor = routing_weight(g, position, live)
+    factor = weight
     if g.a.scale is not None and not g.a.GROUP:
-        factor = factor * row_scale(g.a, source_rows(g, position, live), 0)
-    return factor
+        factor = weight * row_scale(g.a, source_rows(g, work, lane), 0)
+    rows = tl.load(g.plan.order + position, live, other=0) if g.access.SCATTER else position
+    return Outputs(work.expert, rows, live, along(factor, 0), along(weight, 0))
 
 
 @triton.jit

@@ -10,20 +10,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.formats.tiles import Place, decode, inner_scale, load_tile, stored_row
 from metashuffle_kernels.sizes import cdiv
-from metashuffle_kernels.stages.gemm.epilogue import Outputs, channel_factor, finish
-from metashuffle_kernels.stages.gemm.grouped import (
-    Gemm,
-    along,
-    routing_weight,
-    row_factor,
-    source_rows,
-    target_rows,
-    write,
-)
+from metashuffle_kernels.stages.gemm.epilogue import channel_factor, finish
+from metashuffle_kernels.stages.gemm.grouped import Gemm, along, outputs, source_rows, write
 from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
 from metashuffle_kernels.stages.operands import row_pointers, row_scale, tma_can_read
 from metashuffle_kernels.stages.route.groups import Groups, find_work
-from metashuffle_kernels.stages.route.plan import load_work
+from metashuffle_kernels.stages.route.plan import Work, load_work
 from metashuffle_kernels.tuning.choice import Tiling
 
 
@@ -66,36 +58,39 @@ def _grouped_gemm_kernel(
     wait_for_previous(CHAINED)
     release_next(CHAINED)
     COLUMN_TILES: tl.constexpr = (g.w.CHANNELS + tile.N - 1) // tile.N
-    work = tl.program_id(0)
+    nth = tl.program_id(0)
     if groups is None:
-        item = load_work(g.plan, work, tl.load(g.plan.counters), COLUMN_TILES, tile.BAND)
+        work = load_work(g.plan, nth, tl.load(g.plan.counters), COLUMN_TILES, tile.BAND)
     else:
-        item = find_work(groups, all_rows, work, COLUMN_TILES, tile.BAND, g.plan.BLOCK_M)
-    expert, first, rows, column_tile = item
-    if rows == 0:
+        work = find_work(groups, all_rows, nth, COLUMN_TILES, tile.BAND, g.plan.BLOCK_M)
+    if work.rows == 0:
         return
-    lane = tl.arange(0, g.plan.BLOCK_M)
-    position, live = first + lane, lane < rows
-    column = column_tile * tile.N
+    lane, column = tl.arange(0, g.plan.BLOCK_M), work.column_tile * tile.N
     columns = column + tl.arange(0, tile.N)
-    source, target = source_rows(g, position, live), target_rows(g, position, live)
-    GATED: tl.constexpr = g.w.PARTS == 2
-    by_row, by_gate = row_factor(g, position, live), channel_factor(g.w, expert, 0, columns)
-    by_up = channel_factor(g.w, expert, g.w.PARTS - 1, columns)
+    source, at = source_rows(g, work, lane), outputs(g, work, lane)
+    by_gate = channel_factor(g.w, work.expert, 0, columns)
+    by_up = channel_factor(g.w, work.expert, g.w.PARTS - 1, columns)
 
     shape: tl.constexpr = (tile.N, g.plan.BLOCK_M) if tile.SWAP else (g.plan.BLOCK_M, tile.N)
     gate, up = tl.zeros(shape, tl.float32), tl.zeros(shape, tl.float32)
     for k in tl.range(0, g.w.INNER, tile.K, num_stages=tile.STAGES, loop_unroll_factor=tile.UNROLL):
-        a = _load_rows(g, source, live, k, tile.K) if a_map is None else a_map.load([first, k])
-        a_scale = row_scale(g.a, source, k) if g.a.GROUP else None
-        gate = _step(g, w_map, tile, gate, a, a_scale, expert, 0, column, k) if GATED else gate
-        up = _step(g, w_map, tile, up, a, a_scale, expert, g.w.PARTS - 1, column, k)
+        inner = k + tl.arange(0, tile.K)[None, :]
+        if a_map is None:
+            pointers = row_pointers(g.a, source)[:, None] + inner
+            a = tl.load(pointers, _inside(g, at.live, inner), other=0.0)
+        else:
+            a = a_map.load([work.first, k])
+        rows = (a, row_scale(g.a, source, k) if g.a.GROUP else 1.0)
+        if g.w.PARTS == 2:
+            gate = _step(g, w_map, tile, work, 0, k, rows, gate)
+        up = _step(g, w_map, tile, work, g.w.PARTS - 1, k, rows, up)
 
     if tile.SWAP:
         gate, up = gate.T, up.T
-    weight = along(routing_weight(g, position, live), 0)
-    at = Outputs(expert, target, live, column, columns[None, :], along(by_row, 0), weight)
-    write(g, target, columns, finish(g, gate, along(by_gate, 1), up, along(by_up, 1), at), live)
+    values = finish(
+        g, at, column, columns[None, :], (gate, along(by_gate, 1)), (up, along(by_up, 1))
+    )
+    write(g, at.rows, columns, values, at.live)
 
 
 @triton.jit
@@ -103,15 +98,15 @@ def _step(
     g: Gemm,
     w_map: tl.tensor_descriptor,
     tile: _Tile,
-    acc: tl.tensor,
-    a: tl.tensor,
-    a_scale: tl.tensor,
-    expert: tl.tensor,
+    work: Work,
     part: tl.constexpr,
-    column: tl.tensor,
     k: tl.tensor,
+    rows: tl.tuple,
+    acc: tl.tensor,
 ) -> tl.tensor:
     """Add one [M, K] × [K, N] product to `acc`, with the scales that change along the way."""
+    a, a_scale = rows
+    expert, column = work.expert, work.column_tile * tile.N
     columns, inner = column + tl.arange(0, tile.N), k + tl.arange(0, tile.K)[None, :]
     at = Place(expert, part, columns[:, None], inner, _inside(g, columns < g.w.CHANNELS, inner))
     if w_map is None:
@@ -122,9 +117,7 @@ def _step(
     left, right = (w, a.T) if tile.SWAP else (a, w.T)
 
     if g.a.GROUP or g.w.SCALE_INNER:
-        scale = 1.0
-        if g.a.GROUP:
-            scale = along(a_scale, tile.SWAP)
+        scale = along(a_scale, tile.SWAP) if g.a.GROUP else 1.0
         if g.w.SCALE_INNER:
             w_scale = inner_scale(g.w, expert, part, column, columns, k)
             scale = scale * along(w_scale, not tile.SWAP)
@@ -134,14 +127,6 @@ def _step(
     else:
         acc = tl.dot(left, right, acc, input_precision="ieee" if a.dtype.is_fp32() else None)
     return acc
-
-
-@triton.jit
-def _load_rows(
-    g: Gemm, rows: tl.tensor, live: tl.tensor, k: tl.tensor, K: tl.constexpr
-) -> tl.tensor:
-    inner = k + tl.arange(0, K)[None, :]
-    return tl.load(row_pointers(g.a, rows)[:, None] + inner, _inside(g, live, inner), other=0.0)
 
 
 @triton.jit

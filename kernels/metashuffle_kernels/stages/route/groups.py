@@ -9,7 +9,7 @@ import triton.language as tl
 from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.sizes import cdiv, ceil_pow2
 from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
-from metashuffle_kernels.stages.route.plan import Plan, in_bands, reset_counters, store_tiles
+from metashuffle_kernels.stages.route.plan import Plan, Work, in_bands, reset_counters, store_tiles
 
 
 class Groups(NamedTuple):
@@ -50,16 +50,16 @@ def _plan_groups_kernel(
 def find_work(
     groups: Groups,
     all_rows: tl.tensor,
-    work: tl.tensor,
+    nth: tl.tensor,
     COLUMN_TILES: tl.constexpr,
     BAND: tl.constexpr,
     BLOCK_M: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+) -> Work:
     """What `plan.load_work` would give after `plan_groups`."""
     start, end, first_tile, tile_count = _lay_out(groups, all_rows, BLOCK_M)
-    tile, column_tile, exists = in_bands(work, tile_count, COLUMN_TILES, BAND)
+    tile, column_tile, exists = in_bands(nth, tile_count, COLUMN_TILES, BAND)
     group, first, left = _find(start, end, tile - first_tile, BLOCK_M)
-    return group, first, tl.where(exists, tl.minimum(left, BLOCK_M), 0), column_tile
+    return Work(group, first, tl.where(exists, tl.minimum(left, BLOCK_M), 0), column_tile)
 
 
 @triton.jit

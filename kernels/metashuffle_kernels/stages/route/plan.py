@@ -25,6 +25,15 @@ class Plan(NamedTuple):
     BLOCK_M: tl.constexpr  # the most rows in a tile
 
 
+class Work(NamedTuple):
+    """What a block of a GEMM computes at a time. Past the last work item, `rows` is 0."""
+
+    expert: tl.tensor
+    first: tl.tensor  # position
+    rows: tl.tensor
+    column_tile: tl.tensor
+
+
 def new_plan(ints: Callable[..., torch.Tensor], routes: int, experts: int, block_m: int) -> Plan:
     """One without lists of routes, in int32 tensors of the shapes that `ints` is given."""
     # In the worst routing, one route opens each expert's first tile, and block_m the next.
@@ -59,33 +68,29 @@ def store_tiles(
 @triton.jit
 def load_work(
     plan: Plan,
-    work: tl.tensor,
+    nth: tl.tensor,
     tile_count: tl.tensor,
     COLUMN_TILES: tl.constexpr,
     BAND: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The expert, first position, row count and column tile of work item `work`.
-
-    An item past the end has no rows.
-    """
-    tile, column_tile, exists = in_bands(work, tile_count, COLUMN_TILES, BAND)
+) -> Work:
+    tile, column_tile, exists = in_bands(nth, tile_count, COLUMN_TILES, BAND)
     entry = plan.tiles + tile * _TILE_FIELDS
     expert = tl.load(entry, exists, other=0)
     first = tl.load(entry + 1, exists, other=0)
     rows = tl.load(entry + 2, exists, other=0)
-    return expert, first, rows, column_tile
+    return Work(expert, first, rows, column_tile)
 
 
 @triton.jit
 def in_bands(
-    work: tl.tensor, tile_count: tl.tensor, COLUMN_TILES: tl.constexpr, BAND: tl.constexpr
+    nth: tl.tensor, tile_count: tl.tensor, COLUMN_TILES: tl.constexpr, BAND: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The tile and column tile of work item `work`, and whether there is such an item.
+    """The tile and column tile of work item `nth`, and whether there is such an item.
 
     Items go through BAND tiles for one column tile after another, so that blocks that run together
     share both operands in L2.
     """
-    band = work // (BAND * COLUMN_TILES) * BAND
-    within = work % (BAND * COLUMN_TILES)
+    band = nth // (BAND * COLUMN_TILES) * BAND
+    within = nth % (BAND * COLUMN_TILES)
     height = tl.minimum(tl.maximum(tile_count - band, 1), BAND)
-    return band + within % height, within // height, work < tile_count * COLUMN_TILES
+    return band + within % height, within // height, nth < tile_count * COLUMN_TILES

@@ -7,18 +7,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from metashuffle_kernels.formats.tiles import decode, sum_scale
 from metashuffle_kernels.stages.gemm.epilogue import Outputs, channel_factor, finish
-from metashuffle_kernels.stages.gemm.grouped import (
-    Gemm,
-    along,
-    routing_weight,
-    row_factor,
-    source_rows,
-    target_rows,
-    write,
-)
+from metashuffle_kernels.stages.gemm.grouped import Gemm, outputs, source_rows, write
 from metashuffle_kernels.stages.gemm.pipelined.notes import announced
-from metashuffle_kernels.stages.gemm.pipelined.ring import ROWS, Ring, Tile, advance, before
+from metashuffle_kernels.stages.gemm.pipelined.ring import ROWS, Cursor, Ring, Tile, advance, before
 from metashuffle_kernels.stages.operands import row_scale
+from metashuffle_kernels.stages.route.plan import Work
 
 
 @gluon.constexpr_function
@@ -30,78 +23,58 @@ def _sums_layout(columns: int, item_bytes: int) -> gl.NVMMADistributedLayout:
 def consume(
     g: Gemm, ring: Ring, notes: gl.shared_memory_descriptor, tile: Tile, ME: gl.constexpr
 ) -> None:
-    stage, phase, nth = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    expert, first, rows, column_tile = announced(notes, nth, ME)
-    while rows > 0:
+    at, nth = Cursor(gl.to_tensor(0), gl.to_tensor(0)), gl.to_tensor(0)
+    work = announced(notes, nth, ME)
+    while work.rows > 0:
         half = (nth + ME) & 1
-        if rows <= half * ROWS:
+        if work.rows <= half * ROWS:
             for _ in range(0, g.w.INNER, tile.K):
-                mbarrier.wait(ring.full.index(stage), phase)
-                mbarrier.arrive(ring.free.index(stage))
-                stage, phase = advance(stage, phase, tile)
+                mbarrier.wait(ring.full.index(at.stage), at.phase)
+                mbarrier.arrive(ring.free.index(at.stage))
+                at = advance(at, tile)
         else:
-            column = column_tile * tile.WIDTH
-            stage, phase = _compute(g, ring, tile, stage, phase, expert, first, rows, column, half)
+            at = _compute(g, ring, tile, at, work, half)
         nth += 1
-        expert, first, rows, column_tile = announced(notes, nth, ME)
+        work = announced(notes, nth, ME)
 
 
 @gluon.jit
-def _compute(
-    g: Gemm,
-    ring: Ring,
-    tile: Tile,
-    stage: gl.tensor,
-    phase: gl.tensor,
-    expert: gl.tensor,
-    first: gl.tensor,
-    rows: gl.tensor,
-    column: gl.tensor,
-    half: gl.tensor,
-) -> tuple[gl.tensor, gl.tensor]:
+def _compute(g: Gemm, ring: Ring, tile: Tile, at: Cursor, work: Work, half: gl.tensor) -> Cursor:
     """One half of a tile. Returns the consumer's place in the ring afterwards."""
     SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
     lane = gl.arange(0, ROWS, gl.SliceLayout(1, SUMS)) + half * ROWS
-    position, live = first + lane, lane < rows
     # What the epilogue needs is requested now, the channels' factors at one register for a panel.
-    by_row, target = row_factor(g, position, live), target_rows(g, position, live)
+    rows, column = outputs(g, work, lane), work.column_tile * tile.WIDTH
     channels = column + gl.arange(0, tile.N, gl.BlockedLayout([1], [32], [4], [0]))
-    by_left = channel_factor(g.w, expert, 0, channels)
-    by_right = channel_factor(g.w, expert, g.w.PARTS - 1, channels + tile.RIGHT)
+    by_left = channel_factor(g.w, work.expert, 0, channels)
+    by_right = channel_factor(g.w, work.expert, g.w.PARTS - 1, channels + tile.RIGHT)
 
     if g.a.GROUP or g.w.SCALE_INNER or (g.access.PRECISE and g.w.scale is not None):
-        source = source_rows(g, position, live)
-        left, right, stage, phase = _multiply_in_steps(
-            g, ring, tile, stage, phase, expert, source, column, half
-        )
+        source = source_rows(g, work, lane)
+        left, right, at = _multiply_in_steps(g, ring, tile, at, work, source, half)
     else:
-        left, right, stage, phase = _multiply(g, ring, tile, stage, phase, half)
-
-    weight = along(routing_weight(g, position, live), 0)
-    at = Outputs(expert, target, live, column, None, along(by_row, 0), weight)
+        left, right, at = _multiply(g, ring, tile, at, half)
     if g.w.PARTS == 1:
-        _store(g, left, by_left, left, by_left, at, 0)
-    _store(g, left, by_left, right, by_right, at, tile.RIGHT)
-    return stage, phase
+        _store(g, rows, column, (left, by_left), (left, by_left))
+    _store(g, rows, column + tile.RIGHT, (left, by_left), (right, by_right))
+    return at
 
 
 @gluon.jit
-def _multiply(
-    g: Gemm, ring: Ring, tile: Tile, stage: gl.tensor, phase: gl.tensor, half: gl.tensor
-) -> tuple[gl.tensor, ...]:
+def _multiply(g: Gemm, ring: Ring, tile: Tile, at: Cursor, half: gl.tensor) -> gl.tuple:
     """Both panels' sums, kept in the tensor cores throughout with one product always in flight."""
     acc = gl.zeros([ROWS, 2 * tile.N], gl.float32, _sums_layout(2 * tile.N, tile.ITEM_BYTES))
     acc = hopper.warpgroup_mma_init(acc)
     for k in range(0, g.w.INNER, tile.K):
-        a, w = _take(g, ring, stage, phase, half)
+        a, w = _take(g, ring, at, half)
         acc = hopper.warpgroup_mma(a, w.permute((1, 0)), acc, is_async=True)
         acc = _keep_one_in_flight(acc)
-        mbarrier.arrive(ring.free.index(before(stage, tile)), pred=k > 0)
-        stage, phase = advance(stage, phase, tile)
+        mbarrier.arrive(ring.free.index(before(at, tile)), pred=k > 0)
+        at = advance(at, tile)
     sums = hopper.warpgroup_mma_wait(0, deps=[acc])
-    mbarrier.arrive(ring.free.index(before(stage, tile)))
+    mbarrier.arrive(ring.free.index(before(at, tile)))
     left, right = _by_panel(sums, tile)
-    return left, right, stage, phase
+    return left, right, at
 
 
 @gluon.jit
@@ -119,24 +92,16 @@ def _keep_one_in_flight(acc: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _multiply_in_steps(
-    g: Gemm,
-    ring: Ring,
-    tile: Tile,
-    stage: gl.tensor,
-    phase: gl.tensor,
-    expert: gl.tensor,
-    source: gl.tensor,
-    column: gl.tensor,
-    half: gl.tensor,
-) -> tuple[gl.tensor, ...]:
+    g: Gemm, ring: Ring, tile: Tile, at: Cursor, work: Work, source: gl.tensor, half: gl.tensor
+) -> gl.tuple:
     """Both panels' sums, with each stage's product scaled and added in float32."""
     zeros = gl.zeros([ROWS, tile.N], gl.float32, _sums_layout(tile.N, tile.ITEM_BYTES))
     left, right, product = zeros, zeros, zeros
-    ahead = _scales(g, tile, expert, source, column, gl.to_tensor(0))
+    ahead = _scales(g, tile, work, source, gl.to_tensor(0))
     for k in range(0, g.w.INNER, tile.K):
         a_scale, left_scale, right_scale = ahead
-        ahead = _scales(g, tile, expert, source, column, gl.minimum(k + tile.K, g.w.INNER - 1))
-        a, w = _take(g, ring, stage, phase, half)
+        ahead = _scales(g, tile, work, source, gl.minimum(k + tile.K, g.w.INNER - 1))
+        a, w = _take(g, ring, at, half)
         if tile.N <= 64:
             BOTH: gl.constexpr = _sums_layout(2 * tile.N, tile.ITEM_BYTES)
             both = gl.zeros([ROWS, 2 * tile.N], gl.float32, BOTH)
@@ -148,16 +113,14 @@ def _multiply_in_steps(
             # Without this pin the sum is delayed, and two wide products do not fit the registers.
             left = hopper.warpgroup_mma_wait(0, deps=[left])
             product = _product(a, w.slice(tile.N, tile.N), product)
-        mbarrier.arrive(ring.free.index(stage))
+        mbarrier.arrive(ring.free.index(at.stage))
         right += product * (a_scale * right_scale)[:, None]
-        stage, phase = advance(stage, phase, tile)
-    return left, right, stage, phase
+        at = advance(at, tile)
+    return left, right, at
 
 
 @gluon.jit
-def _scales(
-    g: Gemm, tile: Tile, expert: gl.tensor, source: gl.tensor, column: gl.tensor, k: gl.tensor
-) -> tuple[gl.tensor, ...]:
+def _scales(g: Gemm, tile: Tile, work: Work, source: gl.tensor, k: gl.tensor) -> gl.tuple:
     """The scales that change along the inner dimension: of the rows, and of each panel."""
     rows = gl.full(source.shape, 1.0, gl.float32, source.type.layout)
     left, right = gl.to_tensor(1.0), gl.to_tensor(1.0)
@@ -167,17 +130,18 @@ def _scales(
     if g.w.SCALE_INNER:
         INSIDE: gl.constexpr = tile.N <= g.w.SCALE_CHANNELS and tile.K <= g.w.SCALE_INNER
         gl.static_assert(INSIDE, "a panel must lie in one scale block")
-        left = sum_scale(g.w, expert, 0, column, k)
-        right = sum_scale(g.w, expert, g.w.PARTS - 1, column + tile.RIGHT, k)
+        column = work.column_tile * tile.WIDTH
+        left = sum_scale(g.w, work.expert, 0, column, k)
+        right = sum_scale(g.w, work.expert, g.w.PARTS - 1, column + tile.RIGHT, k)
     return rows, left, right
 
 
 @gluon.jit
-def _take(
-    g: Gemm, ring: Ring, stage: gl.tensor, phase: gl.tensor, half: gl.tensor
-) -> tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]:
-    mbarrier.wait(ring.full.index(stage), phase)
-    return ring.a.index(2 * stage + half), decode(g.w, ring.w.index(stage), None, ring.a.dtype)
+def _take(g: Gemm, ring: Ring, at: Cursor, half: gl.tensor) -> gl.tuple:
+    mbarrier.wait(ring.full.index(at.stage), at.phase)
+    return ring.a.index(2 * at.stage + half), decode(
+        g.w, ring.w.index(at.stage), None, ring.a.dtype
+    )
 
 
 @gluon.jit
@@ -189,34 +153,24 @@ def _product(
 
 
 @gluon.jit
-def _store(
-    g: Gemm,
-    gate: gl.tensor,
-    by_gate: gl.tensor,
-    up: gl.tensor,
-    by_up: gl.tensor,
-    tile_at: Outputs,
-    OFFSET: gl.constexpr,
-) -> None:
+def _store(g: Gemm, rows: Outputs, column: gl.tensor, gate: gl.tuple, up: gl.tuple) -> None:
     """Finish one panel of outputs and store it, with 16 adjacent bytes for each thread."""
-    N: gl.constexpr = up.shape[1]
-    ACROSS: gl.constexpr = gl.SliceLayout(0, up.type.layout)
-    column, live = tile_at.first + OFFSET, tile_at.live
-    if g.out.GROUP and g.w.PARTS == 1:
-        live = live & (column < g.w.CHANNELS)  # a panel past the edge has no scales to store
-    columns = (column + gl.arange(0, N, ACROSS))[None, :]
-    at = Outputs(
-        tile_at.expert, tile_at.rows, live, column, columns, tile_at.by_row, tile_at.weight
-    )
-    values = finish(g, gate, _across(by_gate, ACROSS), up, _across(by_up, ACROSS), at)
+    N: gl.constexpr = up[0].shape[1]
+    if g.out.GROUP and g.w.PARTS == 1:  # a panel past the edge has no scales to store
+        live = rows.live & (column < g.w.CHANNELS)
+        rows = Outputs(rows.expert, rows.rows, live, rows.by_row, rows.weight)
+    columns = column + gl.arange(0, N, gl.SliceLayout(0, up[0].type.layout))
+    values = finish(g, rows, column, columns[None, :], _across(*gate), _across(*up))
 
     RUN: gl.constexpr = 128 // values.dtype.primitive_bitwidth
     WIDE: gl.constexpr = gl.BlockedLayout([1, RUN], [32 * RUN // N, N // RUN], [4, 1], [1, 0])
-    rows = gl.convert_layout(gl.where(live, at.rows, -1), gl.SliceLayout(1, WIDE))
+    targets = gl.convert_layout(gl.where(rows.live, rows.rows, -1), gl.SliceLayout(1, WIDE))
     columns = column + gl.arange(0, N, gl.SliceLayout(0, WIDE))
-    write(g, rows, columns, gl.convert_layout(values, WIDE), rows >= 0)
+    write(g, targets, columns, gl.convert_layout(values, WIDE), targets >= 0)
 
 
 @gluon.jit
-def _across(factor: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
-    return factor if len(factor.shape) == 0 else gl.convert_layout(factor, LAYOUT)[None, :]
+def _across(sums: gl.tensor, factor: gl.tensor) -> gl.tuple:
+    if len(factor.shape) == 1:
+        factor = gl.convert_layout(factor, gl.SliceLayout(0, sums.type.layout))[None, :]
+    return sums, factor

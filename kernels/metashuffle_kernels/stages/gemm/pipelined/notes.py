@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from metashuffle_kernels.stages.gemm.pipelined.ring import THREADS
+from metashuffle_kernels.stages.route.plan import Work
 
 _NOTE = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))  # every thread has all four fields
 
@@ -24,19 +25,11 @@ def new_notes() -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def announce(
-    notes: gl.shared_memory_descriptor,
-    nth: gl.tensor,
-    expert: gl.tensor,
-    first: gl.tensor,
-    rows: gl.tensor,
-    column_tile: gl.tensor,
-) -> None:
+def announce(notes: gl.shared_memory_descriptor, nth: gl.tensor, work: Work) -> None:
     """Write the block's `nth` note, once both consumers have read the one in its slot."""
     field, slot = gl.arange(0, 4, _NOTE), nth & (_SLOTS - 1)
-    note = gl.where(
-        field < 2, gl.where(field == 0, expert, first), gl.where(field == 2, rows, column_tile)
-    )
+    note = gl.where(field == 0, work.expert, work.first)
+    note = gl.where(field < 2, note, gl.where(field == 2, work.rows, work.column_tile))
     if nth >= _SLOTS:
         _barrier("sync", slot, _READ, WARPGROUPS=3)
     notes.index(slot).store(note)
@@ -45,15 +38,12 @@ def announce(
 
 
 @gluon.jit
-def announced(
-    notes: gl.shared_memory_descriptor, nth: gl.tensor, CONSUMER: gl.constexpr
-) -> tuple[gl.tensor, ...]:
-    """The expert, first position, row count and column tile of the block's `nth` tile."""
+def announced(notes: gl.shared_memory_descriptor, nth: gl.tensor, CONSUMER: gl.constexpr) -> Work:
     slot = nth & (_SLOTS - 1)
     _barrier("sync", slot, _WRITTEN + CONSUMER, WARPGROUPS=2)
     note = notes.index(slot).load(_NOTE)
     _barrier("arrive", slot, _READ, WARPGROUPS=3)
-    return _field(note, 0), _field(note, 1), _field(note, 2), _field(note, 3)
+    return Work(_field(note, 0), _field(note, 1), _field(note, 2), _field(note, 3))
 
 
 @gluon.jit

@@ -8,9 +8,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from metashuffle_kernels.formats.tiles import stored_row
 from metashuffle_kernels.stages.gemm.grouped import Gemm, source_rows
 from metashuffle_kernels.stages.gemm.pipelined.notes import announce
-from metashuffle_kernels.stages.gemm.pipelined.ring import ROWS, Ring, Tile, advance
+from metashuffle_kernels.stages.gemm.pipelined.ring import ROWS, Cursor, Ring, Tile, advance
 from metashuffle_kernels.stages.operands import row_pointers
-from metashuffle_kernels.stages.route.plan import load_work
+from metashuffle_kernels.stages.route.plan import Work, load_work
 
 # Triton 3.8 renamed these.
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -31,43 +31,40 @@ def produce(
     COPY: gl.constexpr = gl.BlockedLayout([1, tile.K // RUNS], [32 // RUNS, RUNS], [4, 1], [1, 0])
     lane = gl.arange(0, ROWS, gl.SliceLayout(1, COPY))
     inner = gl.arange(0, tile.K, gl.SliceLayout(0, COPY))[None, :]
-    stage, phase = gl.to_tensor(0), gl.to_tensor(1)  # every stage starts out free
+    at = Cursor(gl.to_tensor(0), gl.to_tensor(1))  # every stage starts out free
     tile_count, claimed = gl.load(g.plan.counters), g.plan.counters + tile.COUNTER
-    work, nth = gl.program_id(0), gl.to_tensor(0)
-    while work < tile_count * tile.COLUMN_TILES:
-        expert, first, rows, column_tile = load_work(
-            g.plan, work, tile_count, tile.COLUMN_TILES, tile.BAND
-        )
-        announce(notes, nth, expert, first, rows, column_tile)
-        w_row, column = expert * tile.EXPERT_ROWS, column_tile * tile.WIDTH
+    item, nth = gl.program_id(0), gl.to_tensor(0)
+    while item < tile_count * tile.COLUMN_TILES:
+        work = load_work(g.plan, item, tile_count, tile.COLUMN_TILES, tile.BAND)
+        announce(notes, nth, work)
+        w_row, column = work.expert * tile.EXPERT_ROWS, work.column_tile * tile.WIDTH
         left = w_row + stored_row(g.w, 0, column)
         right = w_row + stored_row(g.w, g.w.PARTS - 1, column + tile.RIGHT)
         if a_map is None:
-            upper = source_rows(g, first + lane, lane < rows)
-            lower = source_rows(g, first + ROWS + lane, ROWS + lane < rows)
+            upper, lower = source_rows(g, work, lane), source_rows(g, work, lane + ROWS)
         for k in range(0, g.w.INNER, tile.K):
-            full, panels = ring.full.index(stage), ring.w.index(stage)
-            a_upper, a_lower = ring.a.index(2 * stage), ring.a.index(2 * stage + 1)
-            mbarrier.wait(ring.free.index(stage), phase)
+            full, panels = ring.full.index(at.stage), ring.w.index(at.stage)
+            a_upper, a_lower = ring.a.index(2 * at.stage), ring.a.index(2 * at.stage + 1)
+            mbarrier.wait(ring.free.index(at.stage), at.phase)
             if a_map is None:
                 mbarrier.expect(full, 2 * tile.N * ROW_BYTES)
             else:
-                mbarrier.expect(full, (2 * tile.N + ROWS) * ROW_BYTES, pred=rows <= ROWS)
-                mbarrier.expect(full, (2 * tile.N + 2 * ROWS) * ROW_BYTES, pred=rows > ROWS)
+                mbarrier.expect(full, (2 * tile.N + ROWS) * ROW_BYTES, pred=work.rows <= ROWS)
+                mbarrier.expect(full, (2 * tile.N + 2 * ROWS) * ROW_BYTES, pred=work.rows > ROWS)
             _tma_load(w_map, [left, k], full, panels.slice(0, tile.N))
             _tma_load(w_map, [right, k], full, panels.slice(tile.N, tile.N))
             if a_map is None:
-                _gather(g, a_upper, upper, lane < rows, k + inner)
-                if rows > ROWS:
-                    _gather(g, a_lower, lower, ROWS + lane < rows, k + inner)
+                _gather(g, a_upper, upper, lane < work.rows, k + inner)
+                if work.rows > ROWS:
+                    _gather(g, a_lower, lower, ROWS + lane < work.rows, k + inner)
                 async_copy.mbarrier_arrive(full, increment_count=False)
             else:
-                _tma_load(a_map, [first, k], full, a_upper)
-                _tma_load(a_map, [first + ROWS, k], full, a_lower, pred=rows > ROWS)
-            stage, phase = advance(stage, phase, tile)
-        work = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
+                _tma_load(a_map, [work.first, k], full, a_upper)
+                _tma_load(a_map, [work.first + ROWS, k], full, a_lower, pred=work.rows > ROWS)
+            at = advance(at, tile)
+        item = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
         nth += 1
-    announce(notes, nth, 0, 0, 0, 0)  # a tile of no rows ends the consumers
+    announce(notes, nth, Work(0, 0, 0, 0))  # a tile of no rows ends the consumers
 
 
 @gluon.jit

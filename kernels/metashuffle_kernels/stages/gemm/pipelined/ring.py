@@ -32,6 +32,11 @@ class Ring(NamedTuple):
     free: gl.shared_memory_descriptor  # [STAGES] barriers: both consumers are done with it
 
 
+class Cursor(NamedTuple):
+    stage: gl.tensor
+    phase: gl.tensor  # of the stage's barriers; it flips in each round
+
+
 @gluon.jit
 def new_ring(tile: Tile, w_map: tma.tensor_descriptor) -> Ring:
     ring = Ring(
@@ -48,11 +53,11 @@ def new_ring(tile: Tile, w_map: tma.tensor_descriptor) -> Ring:
 
 
 @gluon.jit
-def advance(stage: gl.tensor, phase: gl.tensor, tile: Tile) -> tuple[gl.tensor, gl.tensor]:
-    wraps = stage == tile.STAGES - 1
-    return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
+def advance(at: Cursor, tile: Tile) -> Cursor:
+    wraps = at.stage == tile.STAGES - 1
+    return Cursor(gl.where(wraps, 0, at.stage + 1), gl.where(wraps, at.phase ^ 1, at.phase))
 
 
 @gluon.jit
-def before(stage: gl.tensor, tile: Tile) -> gl.tensor:
-    return gl.where(stage == 0, tile.STAGES, stage) - 1
+def before(at: Cursor, tile: Tile) -> gl.tensor:
+    return gl.where(at.stage == 0, tile.STAGES, at.stage) - 1
