@@ -2,7 +2,7 @@
 
     python integration_tests/perplexity.py
 
-prints the table of docs/transformers.md. It runs on the GPU if there is one.
+prints the table of docs/performance.md. It runs on the GPU if there is one.
 """
 
 from pathlib import Path

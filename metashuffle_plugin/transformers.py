@@ -4,7 +4,7 @@ Call `register()`, then pass `experts_implementation="metashuffle"` to `from_pre
 """
 
 import functools
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -124,34 +124,18 @@ def _forward(
         experts.config._experts_implementation = "eager"
         return experts.forward(hidden_states, top_k_index, top_k_weights)
 
-    run = _Inference.apply if torch.is_grad_enabled() else _Inference.forward
     w13, w2, device = experts.gate_up_proj, experts.down_proj, hidden_states.device.type
     if not torch.is_autocast_enabled(device):
-        return run(hidden_states, top_k_index, top_k_weights, w13, w2)
+        return _run(hidden_states, top_k_index, top_k_weights, w13, w2)
     # Weights in float32 are at least as exact as autocast asks, and so need no copy.
     dtype = w2.dtype if w2.dtype == torch.float32 else torch.get_autocast_dtype(device)
     x, w13, w2 = (tensor.to(dtype) for tensor in (hidden_states, w13, w2))
     with torch.autocast(device, enabled=False):
-        return run(x, top_k_index, top_k_weights, w13, w2).to(hidden_states.dtype)
+        return _run(x, top_k_index, top_k_weights, w13, w2).to(hidden_states.dtype)
 
 
-class _Inference(torch.autograd.Function):
-    """Makes a backward pass fail, where it would otherwise skip the experts without a word."""
-
-    @staticmethod
-    def forward(x: Tensor, ids: Tensor, scores: Tensor, w13: Tensor, w2: Tensor) -> Tensor:
-        weights = ms.ExpertWeights(w13, w2)
-        calls = pieces(x=x, topk_ids=ids, topk_weights=scores)
-        outputs = [ms.experts(**rows, weights=weights) for rows in calls]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """There is nothing to save."""
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise NotImplementedError(
-            "MetaShuffle has no backward pass. To train, call "
-            "model.set_experts_implementation('grouped_mm')"
-        )
+def _run(x: Tensor, ids: Tensor, scores: Tensor, w13: Tensor, w2: Tensor) -> Tensor:
+    weights = ms.ExpertWeights(w13, w2)
+    calls = pieces(x=x, topk_ids=ids, topk_weights=scores)
+    outputs = [ms.experts(**rows, weights=weights) for rows in calls]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -8,10 +8,19 @@ import torch
 
 def without_backward(result: torch.Tensor, inputs: Iterable[object]) -> torch.Tensor:
     """`result`, or if any of `inputs` wants a gradient, an alias whose backward pass raises."""
-    if not torch.is_grad_enabled():
-        return result
-    wanting = [t for t in inputs if isinstance(t, torch.Tensor) and t.requires_grad]
+    wanting = _wanting(inputs)
     return _InferenceOnly.apply(result.detach(), *wanting) if wanting else result
+
+
+def written_without_backward(out: torch.Tensor, inputs: Iterable[object]) -> torch.Tensor:
+    """The same for a caller's buffer that was written in place, which must itself refuse."""
+    wanting = _wanting(inputs)
+    return out.add_(without_backward(out.new_zeros(()), wanting)) if wanting else out
+
+
+def _wanting(inputs: Iterable[object]) -> list[torch.Tensor]:
+    tensors = inputs if torch.is_grad_enabled() else ()
+    return [t for t in tensors if isinstance(t, torch.Tensor) and t.requires_grad]
 
 
 class _InferenceOnly(torch.autograd.Function):
@@ -29,9 +38,9 @@ class _InferenceOnly(torch.autograd.Function):
 # An operator, since torch.compile traces the backward pass along with the forward one.
 @torch.library.custom_op("metashuffle::no_backward", mutates_args=())
 def _refuse(gradient: torch.Tensor) -> torch.Tensor:
-    raise RuntimeError(
-        "MetaShuffle is for inference and has no backward pass; to train, use another "
-        "implementation of the experts"
+    raise NotImplementedError(
+        "MetaShuffle has no backward pass, since it is for inference. To train, use other experts: "
+        "in Transformers, model.set_experts_implementation('grouped_mm')"
     )
 
 

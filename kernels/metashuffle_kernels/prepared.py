@@ -17,6 +17,8 @@ from metashuffle_kernels.weights import ExpertWeights
 # Above this many tokens the routed experts fill the GPU alone, and a second stream gains nothing.
 _OVERLAP_TOKENS = 512
 
+Buffer = torch.Tensor | None
+
 _cache: dict[Hashable, "Prepared"] = {}
 
 
@@ -57,11 +59,7 @@ class Prepared:
             )
 
     def run(
-        self,
-        parameters: Parameters,
-        batch: Batch,
-        out: torch.Tensor | None = None,
-        workspace: torch.Tensor | None = None,
+        self, parameters: Parameters, batch: Batch, out: Buffer = None, workspace: Buffer = None
     ) -> torch.Tensor:
         """Check a call and serve it. The parameters must have the form that was prepared for."""
         self._check(parameters, batch)

@@ -1,9 +1,9 @@
 """A layer in records: its options, its tensors, its static description, and one call."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,7 +16,7 @@ from metashuffle_kernels.checks import (
 )
 from metashuffle_kernels.formats.base import Format
 from metashuffle_kernels.limits import FLOAT_DTYPES, MAX_EXPERTS, MAX_TOKENS, SCALE_BLOCK_SIZES
-from metashuffle_kernels.options import SWIGLU, Activation, Routing
+from metashuffle_kernels.options import Activation, Routing
 from metashuffle_kernels.sizes import cdiv
 from metashuffle_kernels.weights import ExpertWeights, format_of
 
@@ -27,7 +27,7 @@ class Spec:
 
     routing: Routing
     dtype: torch.dtype
-    activation: Activation = SWIGLU
+    activation: Activation = field(default_factory=Activation)  # torch 2.11 traces no other
     precise: bool = False
     batch_invariant: bool = False
     max_tokens: int = MAX_TOKENS
@@ -53,6 +53,12 @@ class Spec:
         return self.wide_dtype if self.partial else self.dtype
 
 
+def fields_of(record: Any) -> list[tuple[str, Any]]:
+    """Of a dataclass or a named tuple, in a way that torch.compile can follow."""
+    names = getattr(record, "_fields", None) or type(record).__dataclass_fields__
+    return [(name, getattr(record, name)) for name in names]
+
+
 class Parameters(NamedTuple):
     """The tensors that a layer reads in place on every call."""
 
@@ -63,8 +69,8 @@ class Parameters(NamedTuple):
 
     def contents(self) -> list[object]:
         """The fields, with each set of weights replaced by its own."""
-        nested = [vars(v).values() if isinstance(v, ExpertWeights) else [v] for v in self]
-        return [value for values in nested for value in values]
+        nested = [fields_of(v) if isinstance(v, ExpertWeights) else [("", v)] for v in self]
+        return [value for named in nested for _, value in named]
 
     def form(self) -> Hashable:
         """All that kernels are compiled for: everything but the tensors' addresses and values."""

@@ -3,7 +3,7 @@
 import torch
 
 from metashuffle_kernels import formats, providers
-from metashuffle_kernels.checks import check_int
+from metashuffle_kernels.checks import check_choice, check_int
 from metashuffle_kernels.limits import MAX_EXPERTS
 from metashuffle_kernels.options import Activation, Routing
 from metashuffle_kernels.problem import Problem, Spec
@@ -30,10 +30,12 @@ def refusal(
     try:
         check_int("the number of experts", experts, 1, MAX_EXPERTS)
         check_int("top_k", top_k, 1, experts)
+        kind = formats.find(format, weight_dtype)
+        check_choice("the weights' dtype", weight_dtype, kind.STORED)
         rules = Routing(top_k), dtype, Activation(activation, limit)
         problem = Problem(
             Spec(*rules, batch_invariant=batch_invariant),
-            formats.find(format, weight_dtype)(weight_dtype, block_shape or (0, 0)),
+            kind(weight_dtype, block_shape or (0, 0)),
             *(torch.device(device), experts, experts, hidden, width),
             static_input=static_scales,
             static_intermediate=static_scales,

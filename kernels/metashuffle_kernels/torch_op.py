@@ -14,27 +14,21 @@ from torch.types import Number
 
 from metashuffle_kernels.checks import check_tensor
 from metashuffle_kernels.options import Activation, Routing
-from metashuffle_kernels.prepared import prepare
-from metashuffle_kernels.problem import Batch, Parameters, Spec
+from metashuffle_kernels.prepared import Buffer, prepare
+from metashuffle_kernels.problem import Batch, Parameters, Spec, fields_of
 from metashuffle_kernels.weights import ExpertWeights
 
+_LABELS = ("spec", "routing", "activation", "batch", "tables", "weights", "shared")
 
-def call(
-    spec: Spec, parameters: Parameters, batch: Batch, out: torch.Tensor | None
-) -> torch.Tensor:
-    records = {
-        "spec": vars(spec),
-        "routing": vars(spec.routing),
-        "activation": vars(spec.activation),
-        "weights": vars(parameters.weights),
-        "shared": {} if parameters.shared_expert is None else vars(parameters.shared_expert),
-        "tables": dict(zip(Parameters._fields, parameters, strict=True)),
-        "batch": dict(zip(Batch._fields, batch, strict=True)),
-    }
+
+def call(spec: Spec, parameters: Parameters, batch: Batch, out: Buffer) -> torch.Tensor:
+    records: tuple[Any, ...] = (spec, spec.routing, spec.activation, batch)
+    records += (parameters, parameters.weights, parameters.shared_expert)
     fields = [
-        (f"{record}.{name}", item)
-        for record, values in records.items()
-        for name, value in values.items()
+        (f"{label}.{name}", item)
+        for label, record in zip(_LABELS, records, strict=True)
+        if record is not None
+        for name, value in fields_of(record)
         for item in (value if isinstance(value, (tuple, list)) else [value])
     ]
     tensors = [field for field in fields if isinstance(field[1], torch.Tensor)]

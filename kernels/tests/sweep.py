@@ -26,18 +26,18 @@ SMALL_TILES = [(64, 1, 4, 4), (64, 2, 3, 4), (64, 2, 5, 4), (128, 1, 3, 4), (128
 ROUTINGS = 4  # in one graph, so that weights come from memory and not from L2
 
 
-def candidates(rows: float, item_bytes: int) -> Iterator[str]:
+def candidates(rows: float, item_bytes: int, hopper: bool) -> Iterator[str]:
     """Each path that could suit `rows` for each expert, with one GEMM varied at a time."""
     line, families = 128 // item_bytes, {}
     if rows <= 1:
         form = "@.channels={},@.runs={},@.channel_warps={},@.run_warps={}"
         families["path=few_tokens"] = [form.format(*slicing) for slicing in SLICINGS]
     form = "@.block_n={},@.block_k={},@.stages={},@.warps={}"
-    for block_m in (16, 32):
-        if rows <= block_m and (block_m == 16 or rows >= 4):
+    for block_m in (16, 32) if hopper else (16, 64):
+        if (rows <= block_m or block_m == 64) and (block_m == 16 or rows >= 4):
             small = [form.format(n, lines * line, *rest) for n, lines, *rest in SMALL_TILES]
             families[f"path=grouped,block_m={block_m}"] = small
-    if rows >= 4:
+    if rows >= 4 and hopper:
         families["path=pipelined"] = ["@.band=1", "@.band=8"]
         if item_bytes == 2:
             panels = ["@.block_n=64,@.stages=6", "@.block_n=128,@.stages=4"]
@@ -58,7 +58,8 @@ def sweep(experts, top_k, hidden, width, precision, sizes):
             randn(ROUTINGS, tokens, experts, dtype=dtype),
         )
         out, want, chains = torch.empty_like(x), reference_moe(x, logits[-1], weights, routing), {}
-        for force in ["", *candidates(tokens * top_k / experts, weights.w2.itemsize)]:
+        rows, hopper = tokens * top_k / experts, target.architecture == 90
+        for force in ["", *candidates(rows, weights.w2.itemsize, hopper)]:
             problem = describe(Spec(routing, dtype, force=force), parameters)
             choice = tuning.choose(problem, target, tuning.bucket(tokens))
             calls = (Call(parameters, Batch(x, scores), out) for scores in logits)

@@ -86,7 +86,7 @@ def test_an_activation_that_a_provider_does_not_know_is_refused(provider):
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("entry", ["moe", "layer", "weights", "ops"])
+@pytest.mark.parametrize("entry", ["moe", "layer", "weights", "ops", "ops in place"])
 def test_forward_works_and_backward_raises(entry, compiled):
     weights, (x, logits) = random_weights(4, 64, 64, "bf16"), batch()
     layer = make_layer(weights, TOP2, "bf16", 3)
@@ -95,6 +95,11 @@ def test_forward_works_and_backward_raises(entry, compiled):
     def forward(x):
         if entry == "ops":
             return ms.ops.grouped_gemm(x, weights.w2.flatten(0, 1), sizes) + x
+        if entry == "ops in place":
+            out, rows = torch.zeros_like(x, dtype=torch.float32), torch.arange(3, device=DEVICE)
+            options = {"_output_tensor": out, "_scatter_add_indices": rows}
+            ms.ops.grouped_gemm(x.half(), weights.w2.flatten(0, 1).half(), sizes, **options)
+            return out + x
         if entry == "moe":
             return ms.moe(x, logits, weights, TOP2, provider="triton") + x
         return layer(x, logits).add_(x)
@@ -105,7 +110,7 @@ def test_forward_works_and_backward_raises(entry, compiled):
     backend = "inductor" if DEVICE == "cuda" else "aot_eager"
     got = (torch.compile(forward, fullgraph=True, backend=backend) if compiled else forward)(x)
     assert torch.equal(got, want)
-    with pytest.raises(RuntimeError, match="is for inference and has no backward pass"):
+    with pytest.raises(RuntimeError, match="has no backward pass, since it is for inference"):
         got.sum().backward()
 
 

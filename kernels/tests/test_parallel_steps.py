@@ -20,8 +20,9 @@ def test_adding_up(padded, with_shared, hidden):
     shared = randn(TOKENS, hidden, dtype=torch.bfloat16) if with_shared else None
     positions = torch.randint(-1, rows, (RANKS, TOKENS), dtype=torch.int32, device=DEVICE)
     positions[:, 1], positions[0, 0], positions[-1, -1] = -1, 0, rows - 1
-    arguments = (parts, None if padded else positions, RANKS, shared, TOKENS, parts.dtype)
-    assert torch.equal(launches.add_up(*arguments), pytorch.add_up(*arguments))
+    arguments = (parts, None if padded else positions, RANKS, shared)
+    got, want = (s.add_up(*arguments, out=parts[:TOKENS] * torch.nan) for s in (launches, pytorch))
+    assert torch.equal(got, want)
 
 
 @pytest.mark.parametrize("given", [False, True], ids=["logits", "ids"])

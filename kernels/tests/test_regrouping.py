@@ -121,7 +121,7 @@ def test_rows_that_want_gradients_are_moved_and_backward_is_refused(combine, com
     run = torch.compile(move, fullgraph=True, backend="aot_eager") if compiled else move
     got = run(rows.requires_grad_(), counts)
     assert torch.equal(got, want)
-    with pytest.raises(RuntimeError, match="is for inference and has no backward pass"):
+    with pytest.raises(RuntimeError, match="has no backward pass, since it is for inference"):
         got.sum().backward()
 
 

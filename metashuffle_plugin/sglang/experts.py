@@ -74,7 +74,7 @@ class Experts:
 
     def _prepare(self) -> ms.MoELayer:
         return ms.MoELayer(
-            formats.expert_weights(self._owner),
+            formats.find(self._owner).weights(self._owner),
             self._router.rule,
             dtype=self._owner.params_dtype,
             router_dtype=self._router.dtype,

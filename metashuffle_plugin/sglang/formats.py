@@ -9,6 +9,7 @@ NAMES = "BF16, FP16 or FP8 with FP8 activations"
 
 
 class Format(NamedTuple):
+    name: str  # Of ours.
     quantizations: tuple[str | None, ...]  # The values of `--quantization` that lead to it.
     weights: Callable[[Any], ms.ExpertWeights]  # From a loaded layer.
 
@@ -32,8 +33,8 @@ def tensors(layer: Any) -> dict[str, Any]:
     return {ours: getattr(layer, theirs, None) for ours, theirs in names.items()}
 
 
-def expert_weights(layer: Any) -> ms.ExpertWeights:
-    return FORMATS[type(method(layer)).__name__].weights(layer)
+def find(layer: Any) -> Format:
+    return FORMATS[type(method(layer)).__name__]
 
 
 def _in_place(layer: Any) -> ms.ExpertWeights:
@@ -43,10 +44,10 @@ def _in_place(layer: Any) -> ms.ExpertWeights:
 
 # By the method's exact name, because a model's own subclass may add steps that we would skip.
 FORMATS = {
-    "UnquantizedFusedMoEMethod": Format((None,), _in_place),
-    "Fp8MoEMethod": Format(("fp8",), _in_place),
-    "W8A8FP8MoEMethod": Format(("w8a8_fp8",), _in_place),
-    "ModelOptFp8MoEMethod": Format(("modelopt", "modelopt_fp8"), _in_place),
-    "CompressedTensorsW8A8Fp8MoE": Format(("compressed-tensors",), _in_place),
+    "UnquantizedFusedMoEMethod": Format("plain", (None,), _in_place),
+    "Fp8MoEMethod": Format("fp8", ("fp8",), _in_place),
+    "W8A8FP8MoEMethod": Format("fp8", ("w8a8_fp8",), _in_place),
+    "ModelOptFp8MoEMethod": Format("fp8", ("modelopt", "modelopt_fp8"), _in_place),
+    "CompressedTensorsW8A8Fp8MoE": Format("fp8", ("compressed-tensors",), _in_place),
 }
 QUANTIZATIONS = {name for entry in FORMATS.values() for name in entry.quantizations}

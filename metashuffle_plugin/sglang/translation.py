@@ -30,6 +30,7 @@ def refusal(layer: FusedMoE) -> str | None:
             width=layer.intermediate_size_per_partition,
             dtype=layer.params_dtype,
             weight_dtype=layer.w2_weight.dtype,
+            format=formats.find(layer).name,
             device=layer.w2_weight.device,
             activation=layer.moe_runner_config.activation,
             limit=layer.moe_runner_config.swiglu_limit,
@@ -52,7 +53,7 @@ def block_refusal(block: torch.nn.Module) -> str | None:
 def weights_refusal(layer: FusedMoE) -> str | None:
     """Why the loaded weights are not ones that we compute with, or None."""
     try:
-        formats.expert_weights(layer)
+        formats.find(layer).weights(layer)
         return fields.QUANTIZATION.refusal(formats.method(layer).get_triton_quant_info(layer))
     except NotImplementedError:  # ModelOpt shows what its kernel gets only in the call itself.
         return None

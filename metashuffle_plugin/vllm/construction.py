@@ -43,7 +43,7 @@ def _initialize_with_our_experts(
     def admit(weight_key: QuantKey | None, activation_key: QuantKey | None) -> None:
         if reason := translation.refusal(layer, weight_key, activation_key):
             raise UnsupportedError(reason)
-        layer.metashuffle_weights = formats.find(weight_key, activation_key)
+        layer.metashuffle_format = formats.find(weight_key, activation_key)
 
     try:
         with oracles.redirect(MetaShuffleExperts, admit):

@@ -22,6 +22,11 @@ class _Code(NamedTuple):
     symmetric: bool = True
 
 
+class Format(NamedTuple):
+    name: str  # of ours
+    weights: Callable[[RoutedExperts, FusedMoEQuantConfig], ms.ExpertWeights]  # of a loaded layer
+
+
 def _in_place(layer: RoutedExperts, quant: FusedMoEQuantConfig) -> ms.ExpertWeights:
     """The layer's own tensors, not copies: vLLM rewrites them on reloads and in load balancing."""
     block = quant.block_shape
@@ -42,13 +47,12 @@ def _in_place(layer: RoutedExperts, quant: FusedMoEQuantConfig) -> ms.ExpertWeig
 _FP8 = _Code(torch.float8_e4m3fn, torch.float32)
 # By the code of the weights and that of the activations. None is unquantized.
 _FORMATS = {
-    (None, None): _in_place,
-    (_FP8, _FP8): _in_place,
+    (None, None): Format("plain", _in_place),
+    (_FP8, _FP8): Format("fp8", _in_place),
 }
 
 
-def find(weights: QuantKey | None, activations: QuantKey | None) -> Callable | None:
-    """What makes `ms.ExpertWeights` of a loaded layer in this scheme, if we serve it."""
+def find(weights: QuantKey | None, activations: QuantKey | None) -> Format | None:
     return _FORMATS.get((_code(weights), _code(activations)))
 
 

@@ -21,7 +21,7 @@ def refusal(
 ) -> str | None:
     """Why we cannot serve `layer`, whose weights need not exist yet, or None if we can."""
     config = layer.moe_config
-    if formats.find(weight_key, activation_key) is None:
+    if (format := formats.find(weight_key, activation_key)) is None:
         return (
             f"it has {weight_key} weights and {activation_key} activations, "
             "and FP8 must be e4m3 on both sides, with float32 scales"
@@ -37,6 +37,7 @@ def refusal(
             width=config.intermediate_size_per_partition,
             dtype=config.in_dtype,
             weight_dtype=layer.params_dtype if weight_key is None else weight_key.dtype,
+            format=format.name,
             device=torch.device(config.device),
             activation=_ACTIVATIONS[config.activation.value],
             limit=config.swiglu_limit or None,
@@ -82,7 +83,7 @@ def expert_weights(layer: RoutedExperts, quant: FusedMoEQuantConfig) -> ms.Exper
         raise UnsupportedError(
             f"MetaShuffle cannot serve {layer.layer_name}: {reason}. Select another MoE backend."
         )
-    return layer.metashuffle_weights(layer, quant)
+    return layer.metashuffle_format.weights(layer, quant)
 
 
 def activation(config: FusedMoEConfig) -> ms.Activation:

@@ -84,17 +84,10 @@ def as_stored(w: Weights, stored: tl.tensor, at: Place, DTYPE: tl.constexpr) -> 
 
 
 @triton.jit
-def inner_scale(
-    w: Weights,
-    expert: tl.tensor,
-    part: tl.constexpr,
-    first: tl.tensor,
-    channels: tl.tensor,
-    inner: tl.tensor,
-) -> tl.tensor:
-    """The scales at `inner` of a tile's `channels`, which start at a multiple of their count."""
-    ONE_BLOCK: tl.constexpr = channels.numel <= w.SCALE_CHANNELS
-    return sum_scale(w, expert, part, first if ONE_BLOCK else channels, inner)
+def inner_scale(w: Weights, at: Place, first: tl.tensor) -> tl.tensor:
+    """The scales at a place whose channels start at `first`, a multiple of their count."""
+    ONE_BLOCK: tl.constexpr = at.channels.numel <= w.SCALE_CHANNELS
+    return sum_scale(w, at.expert, at.part, first if ONE_BLOCK else at.channels, at.inner)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import torch
 
 from metashuffle_kernels.checks import check_dense_rows, check_int, check_tensor
-from metashuffle_kernels.inference import without_backward
+from metashuffle_kernels.inference import written_without_backward
 from metashuffle_kernels.limits import FLOAT_DTYPES, FP8, INDEX_DTYPES, MAX_EXPERTS
 
 
@@ -37,7 +37,7 @@ def grouped_gemm(
     options = (_scatter_add_indices, not use_fast_accum, _use_warp_specialization)
     with torch.no_grad():
         _grouped_gemm(x, w, m_sizes, None, None, out, *options)
-    return without_backward(out, (x, w))
+    return written_without_backward(out, (x, w))
 
 
 def grouped_gemm_fp8_rowwise(
@@ -68,7 +68,7 @@ def grouped_gemm_fp8_rowwise(
     options = (_scatter_add_indices, not use_fast_accum, _use_warp_specialization)
     with torch.no_grad():
         _grouped_gemm(x, w, m_sizes, x_scale, w_scale, out, *options)
-    return without_backward(out, (x, w, x_scale, w_scale))
+    return written_without_backward(out, (x, w, x_scale, w_scale))
 
 
 def _check(

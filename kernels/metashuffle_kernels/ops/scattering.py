@@ -7,7 +7,7 @@ output adds nothing. Rows are of any float dtype, and indices and counts are int
 import torch
 
 from metashuffle_kernels.checks import check_dense_rows, check_int, check_tensor, flat_values
-from metashuffle_kernels.inference import without_backward
+from metashuffle_kernels.inference import written_without_backward
 from metashuffle_kernels.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_EXPERTS
 
 
@@ -77,9 +77,7 @@ def _add(
 ) -> None:
     with torch.no_grad():
         _scatter_add(parts, counts, tokens, out)
-    if torch.is_grad_enabled() and parts.requires_grad:
-        # Nothing is returned, so `out` itself has to carry the refusal.
-        out.add_(without_backward(out.new_zeros(()), [parts]))
+    written_without_backward(out, [parts])
 
 
 @torch.library.custom_op("metashuffle::scatter_add", mutates_args=("out",))

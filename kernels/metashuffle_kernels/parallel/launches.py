@@ -3,6 +3,8 @@
 None is chained, since its neighbours in the stream are collectives and torch's own kernels.
 """
 
+from typing import Any
+
 import torch
 
 from metashuffle_kernels import tuning
@@ -23,9 +25,8 @@ def route(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     routes = Scratch(batch.x.device).routes(len(batch.x), routing.top_k)
     if len(batch.x):
-        router = as_router(
-            routing, experts, range(experts), batch, bias if bias is None else dense(bias)
-        )
+        bias = None if bias is None else dense(bias)
+        router = as_router(routing, experts, range(experts), batch, bias)
         # The blocks of a large batch serve a small one too, so one compiled kernel is enough.
         how = tuning.choose_shuffling(MAX_TOKENS, experts, experts, routing.top_k)
         launch.run([select(router, batch, routes, None, how)])
@@ -40,15 +41,7 @@ def quantize(x: torch.Tensor, static: torch.Tensor | None) -> tuple[torch.Tensor
     return rows.data, rows.scale.view(-1, 1).expand(len(x), 1)
 
 
-def add_up(
-    parts: torch.Tensor,
-    positions: torch.Tensor | None,
-    ranks: int,
-    shared: torch.Tensor | None,
-    tokens: int,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    out = parts.new_empty((tokens, parts.shape[1]), dtype=dtype)
-    if tokens:
-        launch.run([adding.add_up(parts, positions, ranks, shared, out)])
+def add_up(*arguments: Any, out: torch.Tensor) -> torch.Tensor:
+    if len(out):
+        launch.run([adding.add_up(*arguments, out=out)])
     return out

@@ -144,7 +144,8 @@ class ExpertParallelLayer:
             arrived = trip.send(rows)
             results = shard.apply(grid.local.gather(arrived, trip.arrivals))
             returned = trip.bring_back(self._reduce_scatter(results, trip.arrivals))
-        out = shard.steps.add_up(returned, trip.positions, grid.hosts.size, shared, len(x), x.dtype)
+        out = x.new_empty(x.shape)
+        shard.steps.add_up(returned, trip.positions, grid.hosts.size, shared, out=out)
         return grid.local.gather(out, grid.shares(tokens))
 
     def _reduce_scatter(self, results: torch.Tensor, sizes: list[int]) -> torch.Tensor:
@@ -154,7 +155,9 @@ class ExpertParallelLayer:
             return results
         own = sizes[local.index]
         parts = local.exchange(results, sizes, [own] * local.size)
-        return self._shard.steps.add_up(parts, None, local.size, None, own, parts.dtype)
+        return self._shard.steps.add_up(
+            parts, None, local.size, None, out=torch.empty_like(parts[:own])
+        )
 
     def _check_call(self, x: torch.Tensor, padding: torch.Tensor | None) -> None:
         check_tensor("x", x, ("T", self._shard.hidden), (self._shard.spec.dtype,), self._device)

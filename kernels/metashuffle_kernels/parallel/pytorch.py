@@ -11,15 +11,14 @@ def add_up(
     positions: torch.Tensor | None,
     ranks: int,
     shared: torch.Tensor | None,
-    tokens: int,
-    dtype: torch.dtype,
+    out: torch.Tensor,
 ) -> torch.Tensor:
     """See `stages.rows.add_up`."""
-    total = parts.new_zeros((tokens, parts.shape[1]), dtype=torch.float32)
+    total = torch.zeros_like(out, dtype=torch.float32)
     for rank in range(ranks):
         if positions is None:
-            total += parts[len(parts) // ranks * rank :][:tokens]
+            total += parts[len(parts) // ranks * rank :][: len(out)]
         else:
             sent = positions[rank] >= 0
             total[sent] += parts[positions[rank, sent]]
-    return (total if shared is None else total + shared).to(dtype)
+    return out.copy_(total if shared is None else total + shared)

@@ -17,9 +17,8 @@ from metashuffle_kernels.tuning.choice import Choice
 
 def forward(problem: Problem, choice: Choice, call: Call) -> list[Launch]:
     path, scratch = _path(choice.path), Scratch(call.out.device, call.workspace)
-    return path.launches(
-        problem, choice, call, path.buffers(problem, choice, len(call.out), scratch)
-    )
+    buffers = path.buffers(problem, choice, len(call.out), scratch)
+    return path.launches(problem, choice, call, buffers)
 
 
 def workspace_bytes(problem: Problem, choice: Choice, tokens: int) -> int:

@@ -36,10 +36,8 @@ def launches(problem: Problem, choice: Direct, call: Call, b: Buffers) -> list[L
     (w13, w2), (up, down) = inputs.matrices(problem, call), epilogues(problem.spec)
     x, quantizing = inputs.input_rows(call, b.x)
     hidden = with_static_scale(b.hidden, call.parameters.weights.intermediate_scale)
-    out, (top_k, by_route, by_token) = (
-        as_rows(dense(call.out)),
-        constants(problem.top_k, False, True),
-    )
+    top_k, by_route, by_token = constants(problem.top_k, False, True)
+    out = as_rows(dense(call.out))
     return [
         select(inputs.router(problem, call), call.batch, b.routes, None, choice.select),
         *quantizing,

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import torch
 
-from metashuffle_kernels import tuning
 from metashuffle_kernels.paths import inputs
 from metashuffle_kernels.paths.scratch import Scratch
 from metashuffle_kernels.problem import Call, Problem
@@ -15,6 +14,7 @@ from metashuffle_kernels.stages.operands import Rows, as_rows, dense, with_stati
 from metashuffle_kernels.stages.route.plan import Plan, new_plan
 from metashuffle_kernels.stages.route.shuffle import Listing, Routes, shuffle
 from metashuffle_kernels.stages.rows.combine import clear_dropped, combine
+from metashuffle_kernels.tuning import bucket, choose_shuffling
 from metashuffle_kernels.tuning.choice import Sorted
 
 
@@ -72,8 +72,6 @@ def sum_routes(call: Call, b: Buffers) -> list[Launch]:
 def list_routes(problem: Problem, call: Call, listing: Listing) -> list[Launch]:
     """Route and sort alone, on any GPU, for GEMMs other than ours."""
     tokens, scratch, top_k = len(call.out), Scratch(call.out.device), problem.top_k
-    how = tuning.choose_shuffling(
-        tuning.bucket(tokens), problem.global_experts, problem.experts, top_k
-    )
+    how = choose_shuffling(bucket(tokens), problem.global_experts, problem.experts, top_k)
     buffers = scratch.routes(tokens, top_k), scratch.counts(tokens, how)
     return shuffle(inputs.router(problem, call), call.batch, *buffers, listing, how)

@@ -43,7 +43,7 @@ def candidates(problem: Problem) -> list[type[Provider]]:
 def prepare(problem: Problem, example: Call) -> Provider:
     """The best provider that builds, warmed up for calls like `example`."""
     *preferred, last = candidates(problem)
-    started = time.perf_counter()
+    requested, started = problem.spec.provider, time.perf_counter()
     for kind in (*preferred, last):
         provider = kind(problem)
         try:
@@ -56,11 +56,7 @@ def prepare(problem: Problem, example: Call) -> Provider:
             _log.warning(message, kind.summary, error)
     _log.info(
         "MetaShuffle: provider %s (%s; %s) serves E=%d K=%d D=%d F=%d %s, ready in %.1f s",
-        *(
-            provider.name,
-            provider.summary,
-            "requested" if problem.spec.provider else "the best here",
-        ),
+        *(provider.name, provider.summary, "requested" if requested else "the best here"),
         *(problem.experts, problem.top_k, problem.hidden, problem.width),
         *(problem.format.stored, time.perf_counter() - started),
     )

@@ -11,6 +11,7 @@ from torch.nn.functional import one_hot, pad
 from metashuffle_kernels import reference, tuning
 from metashuffle_kernels.limits import FP8
 from metashuffle_kernels.options import SWIGLU, Routing
+from metashuffle_kernels.paths.scratch import Scratch
 from metashuffle_kernels.paths.sorting import list_routes
 from metashuffle_kernels.problem import Call, Problem
 from metashuffle_kernels.providers import fbgemm_wheel
@@ -117,11 +118,8 @@ class FbgemmProvider(Provider):
 
 
 def _sorted_by_us(problem: Problem, call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    routes = len(call.out) * problem.top_k
-    counts, experts, tokens = (
-        call.out.new_empty(size, dtype=torch.int32)
-        for size in (problem.experts + 2, routes, routes)
-    )
+    scratch, routes = Scratch(call.out.device), len(call.out) * problem.top_k
+    counts, experts, tokens = map(scratch.take, (problem.experts + 2, routes, routes))
     weights = torch.empty_like(tokens, dtype=torch.float32)
     launch.run(list_routes(problem, call, as_listing(counts, experts, tokens, weights)))
     return counts, tokens, weights

@@ -35,20 +35,16 @@ class PortableProvider(Provider):
         return kernel_refusal(problem.device, problem.operand_dtype == FP8)
 
     def _build(self, example: Call) -> None:
-        weights = example.parameters.weights
-        self._regular = all(
-            w.is_contiguous() and tma_can_read(w) for w in (weights.w13, weights.w2)
-        )
+        matrices = (example.parameters.weights.w13, example.parameters.weights.w2)
+        self._regular = all(w.is_contiguous() and tma_can_read(w) for w in matrices)
         if launch.INTERPRETED:
             return
         # T is no part of a compiled kernel, so one padding row takes each choice everywhere.
         out, chained = torch.empty_like(example.out[:1]), self._target.chained
         mask = torch.ones(1, dtype=torch.bool, device=out.device)
         batch = example.batch.rows(slice(1))._replace(padding_mask=mask)
-        made = (
-            self._choice(t, batch.x_group) for t in tuning.buckets(self.problem.spec.max_tokens)
-        )
-        call = Call(example.parameters, batch, out)
+        call, most = Call(example.parameters, batch, out), self.problem.spec.max_tokens
+        made = (self._choice(tokens, batch.x_group) for tokens in tuning.buckets(most))
         chains = [paths.forward(self.problem, choice, call) for choice in dict.fromkeys(made)]
         with on_device(out.device):
             launch.compile_all([step for chain in chains for step in chain], chained)

@@ -43,8 +43,7 @@ def choose(
     operand, (scale_channels, scale_inner) = problem.operand_dtype, problem.format.scale_block
     block_m = 128 if path == "pipelined" else rules.block_m(load, operand.itemsize)
     block_m = force.take("block_m", block_m)
-    shape = partial(GemmShape, item_bytes=operand.itemsize)
-    shape = partial(shape, scale_channels=scale_channels if scale_inner else 0)
+    shape = partial(GemmShape, item_bytes=operand.itemsize, scale_channels=scale_channels)
     scaled = operand in SCALED_RANGE and not problem.static_intermediate
     up_shape = shape(
         problem.width,

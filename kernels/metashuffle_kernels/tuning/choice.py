@@ -18,7 +18,7 @@ class GemmShape(NamedTuple):
     item_bytes: int  # of an operand
     parts: int = 1  # 2 for gate and up
     scale_inner: int = 0  # the inner values between changes of scale; 0 if there are none
-    scale_channels: int = 0  # of a block of weights under one scale; 0 if there are no blocks
+    scale_channels: int = 0  # under one scale; 0 for all
     regular: bool = True  # contiguous, native weights, whose channels are 16-byte aligned
     requantized: bool = False  # block_n becomes the next GEMM's scale_inner
     out_bytes: int = 2  # at most, of one output

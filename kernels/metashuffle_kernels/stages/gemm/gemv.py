@@ -147,15 +147,10 @@ def _store(g: Gemv, at: Outputs, axes: _Axes, gate: tl.tuple, up: tl.tuple) -> N
 
 @triton.jit
 def _load_weights(
-    w: Weights,
-    expert: tl.tensor,
-    part: tl.constexpr,
-    axes: _Axes,
-    inner: tl.tensor,
-    mask: tl.tensor,
+    w: Weights, expert: tl.tensor, part: tl.constexpr, axes: _Axes, k: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
     channels = tl.minimum(axes.channels, w.CHANNELS - 1)
-    return load_tile(w, Place(expert, part, channels, inner + axes.run, mask), tl.float32)
+    return load_tile(w, Place(expert, part, channels, k + axes.run, mask), tl.float32)
 
 
 @triton.jit
@@ -178,4 +173,5 @@ def _inner_scale(
     w: Weights, expert: tl.tensor, part: tl.constexpr, axes: _Axes, inner: tl.tensor
 ) -> tl.tensor:
     tl.static_assert(w.SCALE_INNER % axes.run.numel == 0, "a run must lie under one scale")
-    return inner_scale(w, expert, part, axes.first, axes.channels, inner) if w.SCALE_INNER else 1.0
+    at = Place(expert, part, axes.channels, inner, None)
+    return inner_scale(w, at, axes.first) if w.SCALE_INNER else 1.0

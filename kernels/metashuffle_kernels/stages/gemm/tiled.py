@@ -87,9 +87,8 @@ def _grouped_gemm_kernel(
 
     if tile.SWAP:
         gate, up = gate.T, up.T
-    values = finish(
-        g, at, column, columns[None, :], (gate, along(by_gate, 1)), (up, along(by_up, 1))
-    )
+    parts = ((gate, along(by_gate, 1)), (up, along(by_up, 1)))
+    values = finish(g, at, column, columns[None, :], *parts)
     write(g, at.rows, columns, values, at.live)
 
 
@@ -119,7 +118,7 @@ def _step(
     if g.a.GROUP or g.w.SCALE_INNER:
         scale = along(a_scale, tile.SWAP) if g.a.GROUP else 1.0
         if g.w.SCALE_INNER:
-            w_scale = inner_scale(g.w, expert, part, column, columns, k)
+            w_scale = inner_scale(g.w, Place(expert, part, columns, k, None), column)
             scale = scale * along(w_scale, not tile.SWAP)
         acc += tl.dot(left, right) * scale
     elif g.access.PRECISE and g.w.scale is not None:

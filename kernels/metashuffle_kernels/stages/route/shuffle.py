@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.problem import Batch
 from metashuffle_kernels.sizes import cdiv
 from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
@@ -18,8 +19,7 @@ from metashuffle_kernels.stages.route.plan import Plan, reset_counters, store_ti
 from metashuffle_kernels.stages.route.top_k import Router, route
 from metashuffle_kernels.tuning.choice import Shuffling
 
-_SCAN_BINS = 8
-_SCAN_CHUNKS = 512
+_SCAN_BINS, _SCAN_CHUNKS = constants(8, 512)  # of one block and step
 
 
 class Routes(NamedTuple):
@@ -48,12 +48,20 @@ def as_listing(
     return Listing(counts, experts, tokens, weights, tl.constexpr(len(counts) - 2))
 
 
+class _Sort(NamedTuple):
+    router: Router
+    routes: Routes
+    counts: torch.Tensor | None  # [chunks + 1, BINS]
+    BLOCK_T: tl.constexpr  # the tokens of a chunk
+    BINS: tl.constexpr
+
+
 def select(
     router: Router, batch: Batch, routes: Routes, counts: torch.Tensor | None, how: Shuffling
 ) -> Launch:
     """Fill in `routes`, and `counts` [chunks, bins] if given."""
-    tokens = len(routes.ids)
-    args = (router, tokens, *_padding(batch, routes), routes, counts, how.tokens, how.bins)
+    sort, tokens = _Sort(router, routes, counts, *constants(how.tokens, how.bins)), len(routes.ids)
+    args = (sort, tokens, *_padding(batch, routes))
     return Launch(_select_kernel, (cdiv(tokens, how.tokens),), args, (routes, counts), how.warps)
 
 
@@ -66,24 +74,18 @@ def shuffle(
     how: Shuffling,
 ) -> list[Launch]:
     """Fill in `routes` and `result`. `counts` is int32 scratch, [chunks + 1, bins]."""
-    tokens, results = (
-        len(routes.ids),
-        (result, None) if isinstance(result, Plan) else (None, result),
-    )
+    first = select(router, batch, routes, counts, how)
+    (sort, tokens, *padding), (chunks,) = first.args, first.grid
+    results = (result, None) if isinstance(result, Plan) else (None, result)
     if how.launches == 1:
-        args = (router, tokens, *_padding(batch, routes), routes, *results, how.tokens, how.bins)
+        args = (sort, tokens, *padding, *results)
         return [Launch(_shuffle_kernel, (1,), args, (routes, result), how.warps)]
-
-    chunks, scanned = cdiv(tokens, how.tokens), how.launches == 3
-    launches = [select(router, batch, routes, counts, how)]
-    if scanned:
-        grid, scan = (how.bins // _SCAN_BINS,), (counts, chunks, how.bins, _SCAN_BINS, _SCAN_CHUNKS)
-        launches.append(Launch(_scan_kernel, grid, scan, counts, warps=8, releases_early=True))
-    place = (router, tokens, routes, counts, *results, how.tokens, how.bins, scanned)
-    return [
-        *launches,
-        Launch(_place_kernel, (chunks,), place, result, how.warps, releases_early=True),
-    ]
+    args = (sort, tokens, *results, how.launches == 3)
+    place = Launch(_place_kernel, (chunks,), args, result, how.warps, releases_early=True)
+    if how.launches == 2:
+        return [first, place]
+    grid, args = (how.bins // _SCAN_BINS.value,), (counts, chunks, how.bins)
+    return [first, Launch(_scan_kernel, grid, args, counts, warps=8, releases_early=True), place]
 
 
 def _padding(batch: Batch, routes: Routes) -> tuple[torch.Tensor, int]:
@@ -95,58 +97,42 @@ def _padding(batch: Batch, routes: Routes) -> tuple[torch.Tensor, int]:
 
 @triton.jit(do_not_specialize=["tokens", "padding", "padding_size"])
 def _shuffle_kernel(
-    router: Router,
+    s: _Sort,
     tokens: tl.tensor,
     padding: tl.tensor,
     padding_size: tl.tensor,
-    routes: Routes,
     plan: Plan,
     listing: Listing,
-    BLOCK_T: tl.constexpr,
-    BINS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     wait_for_previous(CHAINED)
     release_next(CHAINED)
-    ids, weights = _route_chunk(router, tokens, padding, padding_size, routes, BLOCK_T)
-    _place(router, tokens, ids, weights, None, _count(ids, BINS), plan, listing)
+    ids, weights = _route_chunk(s, tokens, padding, padding_size)
+    _place(s, tokens, ids, weights, None, _count(ids, s.BINS), plan, listing)
 
 
 @triton.jit(do_not_specialize=["tokens", "padding", "padding_size"])
 def _select_kernel(
-    router: Router,
-    tokens: tl.tensor,
-    padding: tl.tensor,
-    padding_size: tl.tensor,
-    routes: Routes,
-    counts: tl.tensor,
-    BLOCK_T: tl.constexpr,
-    BINS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    s: _Sort, tokens: tl.tensor, padding: tl.tensor, padding_size: tl.tensor, CHAINED: tl.constexpr
 ) -> None:
     wait_for_previous(CHAINED)
     release_next(CHAINED)
-    ids, _ = _route_chunk(router, tokens, padding, padding_size, routes, BLOCK_T)
-    if counts is not None:
-        tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), _count(ids, BINS))
+    ids, _ = _route_chunk(s, tokens, padding, padding_size)
+    if s.counts is not None:
+        tl.store(s.counts + tl.program_id(0) * s.BINS + tl.arange(0, s.BINS), _count(ids, s.BINS))
 
 
 @triton.jit(do_not_specialize=["chunks"])
 def _scan_kernel(
-    counts: tl.tensor,
-    chunks: tl.tensor,
-    BINS: tl.constexpr,
-    BLOCK_BINS: tl.constexpr,
-    BLOCK_CHUNKS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    counts: tl.tensor, chunks: tl.tensor, BINS: tl.constexpr, CHAINED: tl.constexpr
 ) -> None:
     """Replace each row of counts by the sum of those before it, and append the total."""
     release_next(CHAINED)
     wait_for_previous(CHAINED)
-    columns = counts + tl.program_id(0) * BLOCK_BINS + tl.arange(0, BLOCK_BINS)
-    total = tl.zeros([BLOCK_BINS], tl.int32)
-    for first in range(0, chunks, BLOCK_CHUNKS):
-        chunk = first + tl.arange(0, BLOCK_CHUNKS)[:, None]
+    columns = counts + tl.program_id(0) * _SCAN_BINS + tl.arange(0, _SCAN_BINS)
+    total = tl.zeros([_SCAN_BINS], tl.int32)
+    for first in range(0, chunks, _SCAN_CHUNKS):
+        chunk = first + tl.arange(0, _SCAN_CHUNKS)[:, None]
         pointers = columns[None, :] + chunk * BINS
         count = tl.load(pointers, chunk < chunks, other=0)
         tl.store(pointers, total[None, :] + tl.cumsum(count, axis=0) - count, chunk < chunks)
@@ -156,24 +142,21 @@ def _scan_kernel(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _place_kernel(
-    router: Router,
+    s: _Sort,
     tokens: tl.tensor,
-    routes: Routes,
-    counts: tl.tensor,
     plan: Plan,
     listing: Listing,
-    BLOCK_T: tl.constexpr,
-    BINS: tl.constexpr,
     SCANNED: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    BINS: tl.constexpr = s.BINS
     release_next(CHAINED)
     wait_for_previous(CHAINED)
-    index, inside = _chunk_routes(router, tokens, BLOCK_T)
-    ids = tl.load(routes.ids + index, inside, other=-1)
-    weights = tl.load(routes.weights + index, inside, other=0.0)
+    index, inside = _chunk_routes(s, tokens)
+    ids = tl.load(s.routes.ids + index, inside, other=-1)
+    weights = tl.load(s.routes.weights + index, inside, other=0.0)
 
-    columns = counts + tl.arange(0, BINS)
+    columns = s.counts + tl.arange(0, BINS)
     me, chunks = tl.program_id(0), tl.num_programs(0)
     if SCANNED:
         before, total = tl.load(columns + me * BINS), tl.load(columns + chunks * BINS)
@@ -186,34 +169,27 @@ def _place_kernel(
             before += tl.where(chunk < me, count, 0)
             total += count
         before, total = tl.sum(before, axis=0), tl.sum(total, axis=0)
-    _place(router, tokens, ids, weights, before, total, plan, listing)
+    _place(s, tokens, ids, weights, before, total, plan, listing)
 
 
 @triton.jit
-def _chunk_routes(
-    router: Router, tokens: tl.tensor, BLOCK_T: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def _chunk_routes(s: _Sort, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """This block's routes, [BLOCK_T·SLOTS], and which of them exist."""
-    lane = tl.arange(0, BLOCK_T * router.SLOTS)
-    token, slot = tl.program_id(0) * BLOCK_T + lane // router.SLOTS, lane % router.SLOTS
-    return token * router.TOP_K + slot, (token < tokens) & (slot < router.TOP_K)
+    lane = tl.arange(0, s.BLOCK_T * s.router.SLOTS)
+    token, slot = tl.program_id(0) * s.BLOCK_T + lane // s.router.SLOTS, lane % s.router.SLOTS
+    return token * s.router.TOP_K + slot, (token < tokens) & (slot < s.router.TOP_K)
 
 
 @triton.jit
 def _route_chunk(
-    router: Router,
-    tokens: tl.tensor,
-    padding: tl.tensor,
-    padding_size: tl.tensor,
-    routes: Routes,
-    BLOCK_T: tl.constexpr,
+    s: _Sort, tokens: tl.tensor, padding: tl.tensor, padding_size: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)
-    ids, weights = route(router, token, tokens, padding, padding_size)
-    ids, weights = ids.reshape(BLOCK_T * router.SLOTS), weights.reshape(BLOCK_T * router.SLOTS)
-    index, inside = _chunk_routes(router, tokens, BLOCK_T)
-    tl.store(routes.ids + index, ids, inside)
-    tl.store(routes.weights + index, weights, inside)
+    token = tl.program_id(0) * s.BLOCK_T + tl.arange(0, s.BLOCK_T)
+    ids, weights = route(s.router, token, tokens, padding, padding_size)
+    index, inside = _chunk_routes(s, tokens)
+    ids, weights = ids.reshape(index.shape), weights.reshape(index.shape)
+    tl.store(s.routes.ids + index, ids, inside)
+    tl.store(s.routes.weights + index, weights, inside)
     return ids, weights
 
 
@@ -225,7 +201,7 @@ def _count(ids: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _place(
-    router: Router,
+    s: _Sort,
     tokens: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
@@ -238,7 +214,7 @@ def _place(
 
     `before` and `total` count routes by expert: in earlier chunks, if any, and in the batch.
     """
-    index, inside = _chunk_routes(router, tokens, ids.shape[0] // router.SLOTS)
+    index, inside = _chunk_routes(s, tokens)
     lane = tl.arange(0, ids.shape[0])
     kept, expert = ids >= 0, tl.maximum(ids, 0)
     earlier = (ids[:, None] == ids[None, :]) & (lane[:, None] < lane[None, :])
@@ -258,8 +234,8 @@ def _place(
         store_tiles(plan, tile, kept & (rank % plan.BLOCK_M == 0), expert, position, left)
         reset_counters(plan, tl.sum(tiles, axis=0))
     else:
-        tl.store(listing.experts + position, expert - router.FIRST, kept)
-        tl.store(listing.tokens + position, index // router.TOP_K, kept)
+        tl.store(listing.experts + position, expert - s.router.FIRST, kept)
+        tl.store(listing.tokens + position, index // s.router.TOP_K, kept)
         if listing.weights is not None:
             tl.store(listing.weights + position, weights, kept)
         if tl.program_id(0) == 0:

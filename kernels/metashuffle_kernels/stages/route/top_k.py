@@ -54,24 +54,15 @@ def as_router(
     expert_map: torch.Tensor | None = None,
     valid_tokens: torch.Tensor | None = None,
 ) -> Router:
-    logits, ids, weights = (
-        t if t is None else dense(t) for t in (batch.logits, batch.ids, batch.weights)
+    given = (batch.logits, batch.ids, batch.weights)
+    logits, ids, weights = (tensor if tensor is None else dense(tensor) for tensor in given)
+    groups = routing.groups if logits is not None and routing.top_groups < routing.groups else 1
+    rule = constants(
+        *(experts, routing.top_k, kept.start, kept.stop),
+        *(routing.scoring == "softmax", routing.renormalize, float(routing.scaling_factor)),
+        *(groups, routing.top_groups, *map(ceil_pow2, (groups, experts // groups, routing.top_k))),
     )
-    grouped = logits is not None and routing.top_groups < routing.groups
-    groups = routing.groups if grouped else 1
-    rule = (
-        experts,
-        routing.top_k,
-        kept.start,
-        kept.stop,
-        routing.scoring == "softmax",
-        routing.renormalize,
-        float(routing.scaling_factor),
-        groups,
-        routing.top_groups,
-    )
-    blocks = map(ceil_pow2, (groups, experts // groups, routing.top_k))
-    return Router(logits, bias, ids, weights, expert_map, valid_tokens, *constants(*rule, *blocks))
+    return Router(logits, bias, ids, weights, expert_map, valid_tokens, *rule)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton.language as tl
 from metashuffle_kernels.sizes import cdiv
 from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
 
-_BLOCK = 1024
+BLOCK = tl.constexpr(1024)
 
 
 def add_up(
@@ -24,8 +24,8 @@ def add_up(
     """
     tokens, hidden = out.shape
     stride = len(parts) // ranks if positions is None else tokens
-    args = (parts, positions, stride, shared, out, ranks, hidden, _BLOCK)
-    return Launch(_add_up_kernel, (tokens, cdiv(hidden, _BLOCK)), args, out)
+    args = (parts, positions, stride, shared, out, ranks, hidden)
+    return Launch(_add_up_kernel, (tokens, cdiv(hidden, BLOCK.value)), args, out)
 
 
 @triton.jit(do_not_specialize=["stride"])
@@ -37,7 +37,6 @@ def _add_up_kernel(
     out: tl.tensor,
     RANKS: tl.constexpr,
     D: tl.constexpr,
-    BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)

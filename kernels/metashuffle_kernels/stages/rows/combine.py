@@ -8,21 +8,20 @@ from metashuffle_kernels.sizes import cdiv
 from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
 from metashuffle_kernels.stages.operands import Rows, row_pointers, row_scale
 
-_BLOCK = 1024
+BLOCK = tl.constexpr(1024)
 
 
 def combine(results: Rows, ids: torch.Tensor, out: torch.Tensor) -> Launch:
     """out [T, D] = the sum of `results` [T·K, D] over the routes that `ids` [T, K] keeps."""
-    tokens, hidden = out.shape
-    args = (results, ids, out, hidden, ids.shape[1], _BLOCK)
-    return Launch(_combine_kernel, (tokens * cdiv(hidden, _BLOCK),), args, out)
+    (tokens, hidden), top_k = out.shape, ids.shape[1]
+    grid = (tokens * cdiv(hidden, BLOCK.value),)
+    return Launch(_combine_kernel, grid, (results, ids, out, hidden, top_k), out)
 
 
 def clear_dropped(ids: torch.Tensor, out: torch.Tensor) -> Launch:
     """With K = 1 the down GEMM writes `out` itself, and this zeroes the rows that it skips."""
-    tokens, hidden = out.shape
-    args = (ids, out, hidden, _BLOCK)
-    return Launch(_clear_kernel, (tokens,), args, out, warps=1, early=ids, releases_early=True)
+    args = (ids, out, out.shape[1])
+    return Launch(_clear_kernel, (len(out),), args, out, warps=1, early=ids, releases_early=True)
 
 
 @triton.jit
@@ -31,8 +30,7 @@ def _combine_kernel(
     ids: tl.tensor,
     out: tl.tensor,
     D: tl.constexpr,
-    TOP_K: tl.constexpr,
-    BLOCK: tl.constexpr,
+    K: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     PIECES: tl.constexpr = (D + BLOCK - 1) // BLOCK
@@ -41,22 +39,18 @@ def _combine_kernel(
     wait_for_previous(CHAINED)
     release_next(CHAINED)
     total = tl.zeros([BLOCK], tl.float32)
-    for slot in tl.static_range(TOP_K):
-        route = token * TOP_K + slot
+    for slot in tl.static_range(K):
+        route = token * K + slot
         mask = tl.where(tl.load(ids + route) >= 0, columns < D, False)
         values = tl.load(row_pointers(results, route) + columns, mask, other=0.0).to(tl.float32)
         if results.scale is not None:
-            values = tl.where(
-                mask, values * row_scale(results, route, tl.minimum(columns, D - 1)), 0.0
-            )
+            values *= tl.where(mask, row_scale(results, route, tl.minimum(columns, D - 1)), 0.0)
         total += values
     tl.store(out + token * D + columns, total.to(out.dtype.element_ty), columns < D)
 
 
 @triton.jit
-def _clear_kernel(
-    ids: tl.tensor, out: tl.tensor, D: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
-) -> None:
+def _clear_kernel(ids: tl.tensor, out: tl.tensor, D: tl.constexpr, CHAINED: tl.constexpr) -> None:
     # The down GEMM has waited for the up GEMM, so nothing reads x, which `out` may be. It
     # writes other rows than these, so only the end of the kernel has to follow it.
     release_next(CHAINED)

@@ -8,14 +8,14 @@ from metashuffle_kernels.sizes import cdiv
 from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
 from metashuffle_kernels.stages.route.plan import Plan
 
-_BLOCK = 4096
+BLOCK = tl.constexpr(4096)
 
 
 def spread(x: torch.Tensor, plan: Plan, out: torch.Tensor) -> Launch:
     """Copy x [T, D] to the rows of `out` that are its routes' positions."""
     tokens, hidden = x.shape
-    args = (x, plan.positions, out, hidden, len(out) // tokens, _BLOCK)
-    grid = (tokens, cdiv(hidden, _BLOCK))
+    args = (x, plan.positions, out, hidden, len(out) // tokens)
+    grid = (tokens, cdiv(hidden, BLOCK.value))
     return Launch(_spread_kernel, grid, args, out, early=x, releases_early=True)
 
 
@@ -26,7 +26,6 @@ def _spread_kernel(
     out: tl.tensor,
     D: tl.constexpr,
     TOP_K: tl.constexpr,
-    BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     release_next(CHAINED)
