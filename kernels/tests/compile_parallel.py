@@ -22,8 +22,8 @@ def steps():
     launches.route(given, ms.Routing(2), 256, None)
     launches.quantize(x, None)
     launches.quantize(x, torch.ones(1))
-    launches.add_up(x, positions, 4, x[:2], out=x[:2])
-    launches.add_up(x, None, 4, None, out=x[:2])
+    launches.add_up(x, positions, 4, x[:2], x[:2])
+    launches.add_up(x, None, 4, None, x[:2])
 
 
 def regrouping():

@@ -21,7 +21,9 @@ def test_adding_up(padded, with_shared, hidden):
     positions = torch.randint(-1, rows, (RANKS, TOKENS), dtype=torch.int32, device=DEVICE)
     positions[:, 1], positions[0, 0], positions[-1, -1] = -1, 0, rows - 1
     arguments = (parts, None if padded else positions, RANKS, shared)
-    got, want = (s.add_up(*arguments, out=parts[:TOKENS] * torch.nan) for s in (launches, pytorch))
+    got, want = (parts[:TOKENS] * torch.nan for _ in range(2))
+    launches.add_up(*arguments, got)
+    pytorch.add_up(*arguments, want)
     assert torch.equal(got, want)
 
 

@@ -41,7 +41,6 @@ def quantize(x: torch.Tensor, static: torch.Tensor | None) -> tuple[torch.Tensor
     return rows.data, rows.scale.view(-1, 1).expand(len(x), 1)
 
 
-def add_up(*arguments: Any, out: torch.Tensor) -> torch.Tensor:
-    if len(out):
-        launch.run([adding.add_up(*arguments, out=out)])
-    return out
+def add_up(*arguments: Any) -> None:
+    if len(arguments[-1]):  # the output
+        launch.run([adding.add_up(*arguments)])

@@ -145,7 +145,7 @@ class ExpertParallelLayer:
             results = shard.apply(grid.local.gather(arrived, trip.arrivals))
             returned = trip.bring_back(self._reduce_scatter(results, trip.arrivals))
         out = x.new_empty(x.shape)
-        shard.steps.add_up(returned, trip.positions, grid.hosts.size, shared, out=out)
+        shard.steps.add_up(returned, trip.positions, grid.hosts.size, shared, out)
         return grid.local.gather(out, grid.shares(tokens))
 
     def _reduce_scatter(self, results: torch.Tensor, sizes: list[int]) -> torch.Tensor:
@@ -155,9 +155,9 @@ class ExpertParallelLayer:
             return results
         own = sizes[local.index]
         parts = local.exchange(results, sizes, [own] * local.size)
-        return self._shard.steps.add_up(
-            parts, None, local.size, None, out=torch.empty_like(parts[:own])
-        )
+        out = torch.empty_like(parts[:own])
+        self._shard.steps.add_up(parts, None, local.size, None, out)
+        return out
 
     def _check_call(self, x: torch.Tensor, padding: torch.Tensor | None) -> None:
         check_tensor("x", x, ("T", self._shard.hidden), (self._shard.spec.dtype,), self._device)

@@ -12,7 +12,7 @@ def add_up(
     ranks: int,
     shared: torch.Tensor | None,
     out: torch.Tensor,
-) -> torch.Tensor:
+) -> None:
     """See `stages.rows.add_up`."""
     total = torch.zeros_like(out, dtype=torch.float32)
     for rank in range(ranks):
@@ -21,4 +21,4 @@ def add_up(
         else:
             sent = positions[rank] >= 0
             total[sent] += parts[positions[rank, sent]]
-    return out.copy_(total if shared is None else total + shared)
+    out.copy_(total if shared is None else total + shared)
