@@ -31,6 +31,8 @@ def refusal(
         check_int("the number of experts", experts, 1, MAX_EXPERTS)
         check_int("top_k", top_k, 1, experts)
         kind = formats.find(format, weight_dtype)
+        if weight_dtype == dtype and dtype not in kind.STORED:
+            weight_dtype = kind.STORED[0]  # the host quantises them once they are loaded
         check_choice("the weights' dtype", weight_dtype, kind.STORED)
         rules = Routing(top_k), dtype, Activation(activation, limit)
         problem = Problem(

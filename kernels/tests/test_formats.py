@@ -16,7 +16,7 @@ def weights(monkeypatch):
     folder = str(Path(__file__).with_name("example_format"))
     monkeypatch.setattr(formats, "__path__", [*formats.__path__, folder])
     codes = [torch.randint(-128, 128, (4, n, 64), device=DEVICE).to(torch.int8) for n in (128, 64)]
-    scales = [randn(4, n, 2).exp() / 1024 for n in (128, 64)]
+    scales = [(randn(4, n, 2).sigmoid() + 0.25) / 512 for n in (128, 64)]
     return ms.ExpertWeights(*codes, *scales, format="grouped_int8")
 
 

@@ -77,12 +77,13 @@ def test_a_tensor_subclass_without_memory_of_its_own_is_refused():
 
 
 @every_provider
-def test_an_activation_that_a_provider_does_not_know_is_refused(provider):
+def test_an_activation_that_a_provider_does_not_know_is_refused(provider, caplog):
     unknown = ms.Activation()
     object.__setattr__(unknown, "name", "mish")
     weights = random_weights(4, 64, 64, "bf16")
     with pytest.raises(ValueError, match="'mish'"):
         make_layer(weights, TOP2, "bf16", 3, provider, activation=unknown)(*batch())
+    caplog.clear()  # the tuned kernels refuse it first, which is logged
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])

@@ -73,7 +73,7 @@ class PortableProvider(Provider):
         return max(
             paths.workspace_bytes(self.problem, self._choice(size, group), min(size, tokens))
             for size in tuning.buckets(tokens)
-            for group in ((0, 32) if self.problem.quantizes else (0,))
+            for group in ((0, 32) if self.problem.quantizes and not self.problem.spec.force else (0,))
         )
 
 
