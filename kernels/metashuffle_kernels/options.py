@@ -7,7 +7,17 @@ from metashuffle_kernels.checks import check_choice, check_int, check_type
 from metashuffle_kernels.limits import MAX_GROUPS, MAX_TOP_K
 
 SCORINGS = ("softmax", "sigmoid")
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")
+# The options that each activation takes.
+_OPTIONS = {
+    "silu": ("limit", "alpha", "beta"),
+    "gelu": ("limit",),
+    "gelu_tanh": ("limit",),
+    "relu2": (),
+    "swiglustep": ("limit",),
+    "situ": ("gate_cap", "up_cap"),
+}
+_REQUIRED = {"swiglustep": "limit", "situ": "gate_cap"}
+ACTIVATIONS = tuple(_OPTIONS)
 
 
 @dataclass(frozen=True)
@@ -45,8 +55,7 @@ class Routing:
         check_int("groups", self.groups, 1, MAX_GROUPS)
         check_int("top_groups", self.top_groups, 1, self.groups)
         _check_positive("scaling_factor", self.scaling_factor)
-        if self.scaling_factor == math.inf:  # torch 2.11 cannot trace math.isinf
-            raise ValueError("scaling_factor must be finite, got inf")
+        _check_finite("scaling_factor", self.scaling_factor)
 
 
 def check_routing(routing: Routing, experts: int, biased: bool) -> None:
@@ -65,31 +74,63 @@ class Activation:
 
     Attributes:
         name: "silu" is SwiGLU, `silu(gate) * up`. "gelu" and its approximation "gelu_tanh" are
-            GeGLU. "relu2" is `relu(up) ** 2`, for weights without a gate.
-        limit: if given, `silu(min(gate, limit)) * clamp(up, -limit, limit)`.
+            GeGLU. "relu2" is `relu(up) ** 2`, for weights without a gate. "swiglustep" is Step's
+            `min(silu(gate), limit) * clamp(up, -limit, limit)`. "situ" is Kimi-K3's
+            `cap(gate, gate_cap) * sigmoid(gate) * cap(up, up_cap)`.
+        limit: if given, SwiGLU and GeGLU act on `min(gate, limit)` and `clamp(up, -limit, limit)`.
+        alpha, beta: "silu" is `gate * sigmoid(alpha * gate) * (up + beta)`, after the limit.
+        gate_cap, up_cap: `cap(x, c)` is `c * tanh(x / c)`. Without `up_cap`, up stays as it is.
     """
 
     name: str = "silu"
     limit: float | None = None
+    _: KW_ONLY
+    alpha: float = 1.0
+    beta: float = 0.0
+    gate_cap: float | None = None
+    up_cap: float | None = None
 
     def __post_init__(self) -> None:
         check_choice("activation", self.name, ACTIVATIONS)
-        if self.limit is None:
-            return
-        _check_positive("limit", self.limit)
-        if not self.gated:
-            raise ValueError(f"limit goes with a gated activation, and {self.name!r} has no gate")
+        if self.limit is not None:
+            _check_positive("limit", self.limit)
+            if not self.gated:
+                raise ValueError(f"limit goes with a gate, and {self.name!r} has no gate")
+        _check_finite("beta", self.beta)
+        caps = [name for name in ("gate_cap", "up_cap") if getattr(self, name) is not None]
+        for name in ("alpha", *caps):
+            _check_positive(name, getattr(self, name))
+            _check_finite(name, getattr(self, name))
+
+        unset = {"limit": None, "alpha": 1, "beta": 0, "gate_cap": None, "up_cap": None}
+        for name, default in unset.items():
+            given = getattr(self, name) != default
+            if given and name not in _OPTIONS[self.name]:
+                takes = ", ".join(_OPTIONS[self.name]) or "no options"
+                raise ValueError(f"{name} does not go with {self.name!r}, which takes {takes}")
+            if not given and name == _REQUIRED.get(self.name):
+                raise ValueError(f"the activation {self.name!r} needs a {name}")
 
     @property
     def gated(self) -> bool:
         return self.name != "relu2"
 
 
-def _check_positive(name: str, value: float) -> None:
+def _check_number(name: str, value: float) -> None:
     if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a number, got {value!r}")
+
+
+def _check_positive(name: str, value: float) -> None:
+    _check_number(name, value)
     if not value > 0:
         raise ValueError(f"{name} must be positive, got {value}")
+
+
+def _check_finite(name: str, value: float) -> None:
+    _check_number(name, value)
+    if not -math.inf < value < math.inf:  # torch 2.11 cannot trace math.isfinite
+        raise ValueError(f"{name} must be finite, got {value}")
 
 
 SWIGLU = Activation()

@@ -1,7 +1,6 @@
 """The layer in plain PyTorch: the one definition that kernels, tests and benchmark answer to."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +16,13 @@ from metashuffle_kernels.weights import ExpertWeights, format_of, projections
 Multiply = Callable[[torch.Tensor, Projection, int], torch.Tensor]
 
 # What multiplies the up projection: a function of the gate, or of itself if there is no gate.
-_FACTORS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "silu": silu,
-    "gelu": gelu,
-    "gelu_tanh": partial(gelu, approximate="tanh"),
-    "relu2": torch.relu,
+_FACTORS: dict[str, Callable[[torch.Tensor, Activation], torch.Tensor]] = {
+    "silu": lambda gate, rule: silu(gate) if rule.alpha == 1 else _swish(gate, rule.alpha),
+    "gelu": lambda gate, _: gelu(gate),
+    "gelu_tanh": lambda gate, _: gelu(gate, approximate="tanh"),
+    "relu2": lambda up, _: up.relu(),
+    "swiglustep": lambda gate, rule: silu(gate).clamp(max=rule.limit),
+    "situ": lambda gate, rule: _capped(gate, rule.gate_cap) * gate.sigmoid(),
 }
 
 
@@ -103,8 +104,19 @@ def activate(projected: torch.Tensor, activation: Activation) -> torch.Tensor:
     check_choice("activation", activation.name, _FACTORS)
     gate, up = projected.chunk(2, dim=-1) if activation.gated else (projected, projected)
     if (limit := activation.limit) is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return _FACTORS[activation.name](gate) * up
+        gate = gate if activation.name == "swiglustep" else gate.clamp(max=limit)
+        up = up.clamp(-limit, limit)
+    if activation.beta:
+        up = up + activation.beta
+    return _FACTORS[activation.name](gate, activation) * _capped(up, activation.up_cap)
+
+
+def _swish(x: torch.Tensor, slope: float) -> torch.Tensor:
+    return x * (x * slope).sigmoid()
+
+
+def _capped(x: torch.Tensor, cap: float | None) -> torch.Tensor:
+    return x if cap is None else cap * (x / cap).tanh()
 
 
 def quantize(x: torch.Tensor, static: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:

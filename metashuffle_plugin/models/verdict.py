@@ -8,6 +8,9 @@ from metashuffle_kernels import support
 from metashuffle_plugin.models import quantization
 from metashuffle_plugin.models.config import ModelExperts
 
+# Those that the adapters pass to the kernels.
+_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")
+
 
 def refusal(model: ModelExperts, device: torch.device) -> str | None:
     """Asks for more of the layer at each step, to tell which part is refused and name its fix."""
@@ -34,6 +37,8 @@ def refusal(model: ModelExperts, device: torch.device) -> str | None:
             if model.local_width < model.width:
                 return f"this TP cuts its FP8 blocks too fine ({reason}); lower --tp or raise --ep"
             return f"its FP8 blocks do not fit ({reason}); {quantization.FIX} with 128 × 128 ones"
-    if reason := ask(activation=model.activation):
-        return f"{reason}; leave this model to the engine's own backend"
-    return None
+    if (name := model.activation) in _ACTIVATIONS:
+        reason = ask(activation=name)
+    else:
+        reason = f"its activation is {name!r}, and those supported are {', '.join(_ACTIVATIONS)}"
+    return reason and f"{reason}; leave this model to the engine's own backend"

@@ -15,6 +15,8 @@ _BYPASSING_MODELS = (
     "sglang.srt.models.beam",
     "sglang.srt.models.inkling",
 )
+# Those that SGLang and the kernels name and define alike.
+_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")
 
 
 def refusal(layer: FusedMoE) -> str | None:
@@ -86,6 +88,8 @@ def _option_refusal(layer: FusedMoE) -> str | None:
     config = layer.moe_runner_config
     if layer.top_k is None:
         return "the model does not declare its top-k"
+    if (name := config.activation) not in _ACTIVATIONS:
+        return f"its activation is {name}, and those supported are {', '.join(_ACTIVATIONS)}"
     if layer.with_bias and not hasattr(layer, "w2_weight_bias"):
         return f"{type(formats.method(layer)).__name__} does not load the experts' biases"
     if config.apply_router_weight_on_input and config.routed_scaling_factor not in (None, 1):

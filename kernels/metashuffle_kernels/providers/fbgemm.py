@@ -43,7 +43,7 @@ class FbgemmProvider(Provider):
             "bfloat16 activations": problem.spec.dtype == torch.bfloat16,
             "FP8 scales per channel or per tensor": not problem.format.scale_block[1],
             "dynamic activation scales": not (problem.static_input or problem.static_intermediate),
-            "SwiGLU without a limit": problem.spec.activation == SWIGLU,
+            "SwiGLU without a limit, alpha or beta": problem.spec.activation == SWIGLU,
             "experts without biases": not problem.biased,
             "batch invariance to be off": not problem.spec.batch_invariant,
             f"a hidden size that 1024 divides, not {problem.hidden}": problem.hidden % 1024 == 0,
