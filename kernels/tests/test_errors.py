@@ -116,6 +116,12 @@ def test_support_is_answered_without_weights():
     assert "uint8" in support.refusal(**layer | {"weight_dtype": torch.uint8})
 
 
+def test_weights_that_a_host_will_quantise_are_judged_in_their_format():
+    layer = {"experts": 8, "top_k": 2, "hidden": 64, "width": 64, "device": DEVICE, "format": "fp8"}
+    assert support.refusal(**layer, dtype=torch.bfloat16, weight_dtype=torch.bfloat16) is None
+    assert "e5m2" in support.refusal(**layer, dtype=torch.bfloat16, weight_dtype=torch.float8_e5m2)
+
+
 def test_cpu_tensors_outside_the_interpreter():
     """They go to torch without loading our kernels, and asking for the kernels names the fix."""
     program = """

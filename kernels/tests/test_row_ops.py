@@ -138,6 +138,12 @@ def test_quantize_fp8_row_of_ragged_matrices_with_padding(shape, counts):
     assert_quantized(ops.quantize_fp8_row(a, None, counts, align_rows_to=16), want)
 
 
+def test_padding_past_a_power_of_two_is_zero():
+    rows, _ = ops.quantize_fp8_row(randn(3, 2048, dtype=BF16), align_rows_to=48)
+    assert rows.shape == (3, 2064)
+    assert not rows[:, 2048:].view(torch.uint8).any()
+
+
 def test_quantize_fp8_row_without_triton_and_to_another_device(monkeypatch):
     monkeypatch.delattr(launches, "make")
     a = randn(2, 8)

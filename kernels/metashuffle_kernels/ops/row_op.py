@@ -42,8 +42,10 @@ def _make_rows(
     if out.numel() == 0:
         return out, scale.fill_(_MIN_PEAK / FP8_MAX)
     if use_triton and launches.uses_kernels(x.device, fp8):
+        rows, padding = out.tensor_split([x.shape[1]], dim=1)
+        padding.zero_()  # not in the kernel: ptxas packs FP8 values wrongly if it knows them equal
         routes, peaks = (tokens, experts, scores), (_MIN_PEAK, ceiling)
-        launches.make(x, up, routes, counts, clear, peaks, out, scale if fp8 else None)
+        launches.make(x, up, routes, counts, clear, peaks, rows, scale if fp8 else None)
         return out, scale
 
     values = x.float() if tokens is None else _gather(x, tokens, experts, scores)

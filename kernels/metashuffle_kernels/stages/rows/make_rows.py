@@ -42,7 +42,7 @@ class Peak(NamedTuple):
 def make_rows(
     recipe: Recipe, counts: torch.Tensor | None, clear: bool, peak: Peak, out: Rows
 ) -> Launch:
-    """Fill in `out` [rows, D or more], with zeros past column D, and its scales [rows, 1] if any.
+    """Fill in `out` [rows, D], and its scales [rows, 1] if any.
 
     `counts` [parts] divides the rows into equal parts, and says how many of each are made. The
     others are zeros with `clear`, and otherwise not written.
@@ -50,7 +50,7 @@ def make_rows(
     rows, width = out.data.shape
     part_rows = rows if counts is None else rows // len(counts)
     block = min(ceil_pow2(width), _BLOCK)
-    args = (recipe, len(recipe.x.data), counts, part_rows, peak, out, clear, width, block)
+    args = (recipe, len(recipe.x.data), counts, part_rows, peak, out, clear, block)
     return Launch(_make_rows_kernel, (rows,), args, out, max(block // 1024, 4))
 
 
@@ -63,7 +63,6 @@ def _make_rows_kernel(
     peak: Peak,
     out: Rows,
     CLEAR: tl.constexpr,
-    WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -78,11 +77,11 @@ def _make_rows_kernel(
         factor = 1.0
         if out.scale is not None:
             factor = _FP8_MAX / _find_peak(recipe, token, score, live, peak, BLOCK)
-        for first in range(0, WIDTH, BLOCK):
+        for first in range(0, recipe.D, BLOCK):
             columns = first + tl.arange(0, BLOCK)
             values = _values(recipe, token, score, live, columns) * factor
             # The cast to FP8 saturates, which cuts off what lies over the ceiling.
-            tl.store(row_pointers(out, row) + columns, values, columns < WIDTH)
+            tl.store(row_pointers(out, row) + columns, values, columns < recipe.D)
         if out.scale is not None:
             tl.store(out.scale + row, 1 / factor)
 
