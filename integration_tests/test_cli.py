@@ -75,7 +75,8 @@ def test_without_a_gpu_check_says_what_would_serve(config, options, layer, tmp_p
         (QWEN3 | compressed(group(strategy="group", group_size=32)), 1, "blocks do not fit"),
         (QWEN3 | BLOCKS, 16, "lower --tp or raise --ep"),
         (QWEN3 | {"num_experts": 2048}, 1, "number of experts"),
-        (QWEN3 | {"num_experts_per_tok": 17}, 1, "top_k"),
+        (QWEN3 | {"num_experts_per_tok": 33}, 1, "top_k"),
+        (QWEN3 | {"hidden_act": "situ"}, 1, "its activation is 'situ'"),
     ],
 )
 def test_a_model_that_is_not_served_gets_one_line(config, tp, cause, tmp_path):

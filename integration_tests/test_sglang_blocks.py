@@ -226,13 +226,14 @@ def test_torch_compile_keeps_our_experts_at_batch_one():
 REFUSED_LAYERS = {
     "biases": {"with_bias": True, "quant_config": W8A8Fp8Config(True)},
     "situ": {"activation": "situ"},
+    "activation is swiglustep": {"activation": "swiglustep", "swiglu_limit": 7.0},
     "silu without a gate": {"is_gated": False},
     "relu2 with a gate": {"activation": "relu2"},
     "swiglu_limit": {"activation": "gelu", "swiglu_limit": 10},
     "scaling factor": {"routed_scaling_factor": 2.5, "apply_router_weight_on_input": True},
     "gemm1_alpha": {"gemm1_alpha": 1.7, "gemm1_clamp_limit": 7.0},
     "output apart": {"no_combine": True, "inplace": False},
-    "top_k": {"experts": 32, "top_k": 17},
+    "top_k": {"experts": 64, "top_k": 33},
     "W8A8Int8MoEMethod": {"quant_config": W8A8Int8Config({})},
 }
 

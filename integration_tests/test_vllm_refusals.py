@@ -89,7 +89,7 @@ CASES = {
     "gated-relu2": Case("activation is relu2,", {"activation": "relu2"}),
     "limit": Case("limit on the activation gelu", {"activation": "gelu", "swiglu_limit": 7.0}),
     "alpha": Case("alpha 1.702", {"swiglu_alpha": 1.702}),
-    "top-k": Case("top_k .*17", {"experts": 32, "top_k": 17}),
+    "top-k": Case("top_k .*33", {"experts": 64, "top_k": 33}),
     "elastic-ep": Case("drop --enable-elastic-ep", change=enable_elastic_ep),
     "weight-cache": Case("another --load-format", change=use_weight_cache),
     "batch": Case("lower --max-num-batched-tokens", change=enlarge_batches),

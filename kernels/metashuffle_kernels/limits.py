@@ -3,7 +3,7 @@
 import torch
 
 MAX_EXPERTS = 1024
-MAX_TOP_K = 16
+MAX_TOP_K = 32
 MAX_GROUPS = 32
 MAX_TOKENS = 131072
 
@@ -17,4 +17,6 @@ SCALED_RANGE = {FP8: FP8_MAX, torch.float16: 32768.0}
 MIN_SCALE = 1e-30
 # The same for the sum of a token's scores.
 MIN_SCORE_SUM = torch.finfo(torch.float32).tiny
+# An unbounded score takes an infinite logit as this, so that it can be renormalised.
+MAX_LOGIT = torch.finfo(torch.float32).max
 SCALE_BLOCK_SIZES = (32, 64, 128)

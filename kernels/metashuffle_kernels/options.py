@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from metashuffle_kernels.checks import check_choice, check_int, check_type
 from metashuffle_kernels.limits import MAX_GROUPS, MAX_TOP_K
 
-SCORINGS = ("softmax", "sigmoid")
+SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
 # The options that each activation takes.
 _OPTIONS = {
     "silu": ("limit", "alpha", "beta"),
@@ -29,7 +29,7 @@ class Routing:
 
     Attributes:
         top_k: K, the number of experts for each token.
-        scoring: "softmax" or "sigmoid", over all experts.
+        scoring: "softmax" over all experts, "sigmoid", or "sqrtsoftplus", `sqrt(softplus(logit))`.
         renormalize: divide a token's K scores by their sum.
         weight_on_input: the score scales the expert's input, as in Llama 4, and not its output.
         groups, top_groups: the experts form `groups` equal runs, and a token picks within its best

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu, silu, softplus
 
 from metashuffle_kernels.checks import check_choice
 from metashuffle_kernels.formats.base import Projection
-from metashuffle_kernels.limits import FP8, FP8_MAX, MIN_SCALE, MIN_SCORE_SUM
+from metashuffle_kernels.limits import FP8, FP8_MAX, MAX_LOGIT, MIN_SCALE, MIN_SCORE_SUM
 from metashuffle_kernels.options import SWIGLU, Activation, Routing
 from metashuffle_kernels.weights import ExpertWeights, format_of, projections
 
@@ -23,6 +23,11 @@ _FACTORS: dict[str, Callable[[torch.Tensor, Activation], torch.Tensor]] = {
     "relu2": lambda up, _: up.relu(),
     "swiglustep": lambda gate, rule: silu(gate).clamp(max=rule.limit),
     "situ": lambda gate, rule: _capped(gate, rule.gate_cap) * gate.sigmoid(),
+}
+_SCORES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "softmax": lambda logits: logits.softmax(dim=1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: softplus(logits.clamp(max=MAX_LOGIT)).sqrt(),
 }
 
 
@@ -76,8 +81,7 @@ def route(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The ids [T, K] of each token's best experts, and their float32 weights."""
     logits, unranked = logits.float(), logits.isnan()
-    scores = logits.masked_fill(unranked, -torch.inf)
-    scores = scores.softmax(dim=1) if routing.scoring == "softmax" else scores.sigmoid()
+    scores = _SCORES[routing.scoring](logits.masked_fill(unranked, -torch.inf))
     merits = logits if bias is None else (scores + bias).masked_fill(unranked, torch.nan)
     if routing.top_groups == routing.groups:
         ids = _best(merits, routing.top_k)

@@ -19,6 +19,7 @@ from metashuffle_kernels.tuning.target import Target
 
 DEEPSEEK = ms.Routing(8, "sigmoid", True, groups=8, top_groups=4, scaling_factor=2.5)
 RELU2 = ms.Activation("relu2")
+TOP22, SITU = ms.Routing(22, "sqrtsoftplus", True), ms.Activation("situ", gate_cap=4, up_cap=25)
 
 # Precision, routing, the router's dtype, experts, width, and options.
 LAYERS = [
@@ -31,6 +32,7 @@ LAYERS = [
     ("fp8-channel", LLAMA4, torch.int32, 8, 256, {"dtype": torch.float32}),
     ("fp8-static", ms.Routing(2), torch.int32, 8, 256, {"precise": True}),
     ("bf16", ms.Routing(2), torch.int32, 2, 2048, {}),
+    ("bf16", TOP22, torch.float32, 64, 128, {"activation": SITU, "biased": True}),
 ]
 TOKENS = (1, 16, 32768)
 

@@ -35,7 +35,7 @@ def gemm(x=X, w=W.w13.flatten(0, 1), sizes=SIZES, **options):  # noqa: B008
 
 
 BAD_VALUES = {
-    "top_k must be from 1 to 16, got 17": lambda: ms.Routing(17),
+    "top_k must be from 1 to 32, got 33": lambda: ms.Routing(33),
     "top_k must be from 1 to 4, got 5": lambda: moe(routing=ms.Routing(5)),
     "top_groups must be from 1 to 2, got 3": lambda: ms.Routing(1, groups=2, top_groups=3),
     "groups must divide the 4 experts": lambda: moe(routing=ms.Routing(1, groups=3)),

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from metashuffle_kernels import limits
 from metashuffle_kernels.compile_time import constants
-from metashuffle_kernels.options import Routing
+from metashuffle_kernels.options import SCORINGS, Routing
 from metashuffle_kernels.problem import Batch
 from metashuffle_kernels.sizes import ceil_pow2
 from metashuffle_kernels.stages.operands import dense
@@ -18,6 +18,8 @@ _ID_MASK = tl.constexpr(limits.MAX_EXPERTS - 1)
 _NAN_KEY = tl.constexpr(-0x7F810000)  # below that of minus infinity
 _NO_KEY = tl.constexpr(-0x7FFF0000)  # below that of NaN
 _MIN_SUM = tl.constexpr(limits.MIN_SCORE_SUM)
+_MAX_LOGIT = tl.constexpr(limits.MAX_LOGIT)
+_SOFTMAX, _SIGMOID = constants(*map(SCORINGS.index, ("softmax", "sigmoid")))
 _WARP_BITS = tl.constexpr(32 * 128)  # of the widest load
 
 
@@ -34,7 +36,7 @@ class Router(NamedTuple):
     TOP_K: tl.constexpr
     FIRST: tl.constexpr  # local ids outside [FIRST, END) are dropped
     END: tl.constexpr
-    SOFTMAX: tl.constexpr  # or else sigmoid
+    SCORING: tl.constexpr  # an index into SCORINGS
     RENORMALIZE: tl.constexpr
     SCALING: tl.constexpr
     GROUPS: tl.constexpr
@@ -59,7 +61,7 @@ def as_router(
     groups = routing.groups if logits is not None and routing.top_groups < routing.groups else 1
     rule = constants(
         *(experts, routing.top_k, kept.start, kept.stop),
-        *(routing.scoring == "softmax", routing.renormalize, float(routing.scaling_factor)),
+        *(SCORINGS.index(routing.scoring), routing.renormalize, float(routing.scaling_factor)),
         *(groups, routing.top_groups, *map(ceil_pow2, (groups, experts // groups, routing.top_k))),
     )
     return Router(logits, bias, ids, weights, expert_map, valid_tokens, *rule)
@@ -194,7 +196,7 @@ def _in_best_groups(router: Router, keys: tl.tensor) -> tl.tensor:
 def _weights(router: Router, chosen: tl.tensor, logits: tl.tensor) -> tl.tensor:
     """The weights of the `chosen` logits. Unused entries of both arguments are minus infinity."""
     # A correction bias can pick only logits of minus infinity, which have no softmax of their own.
-    if router.SOFTMAX and router.RENORMALIZE and router.bias is None:
+    if router.SCORING == _SOFTMAX and router.RENORMALIZE and router.bias is None:
         weights = _scores(router, chosen, chosen)
     else:
         weights = _scores(router, chosen, logits)
@@ -206,12 +208,22 @@ def _weights(router: Router, chosen: tl.tensor, logits: tl.tensor) -> tl.tensor:
 @triton.jit
 def _scores(router: Router, chosen: tl.tensor, logits: tl.tensor) -> tl.tensor:
     """The scores of the `chosen` logits, with a softmax taken over `logits`."""
-    if router.SOFTMAX:
+    if router.SCORING == _SOFTMAX:
         top = tl.max(logits, axis=1)[:, None]
         scores = tl.exp(chosen - top) / tl.sum(tl.exp(logits - top), axis=1)[:, None]
-    else:
+    elif router.SCORING == _SIGMOID:
         scores = tl.sigmoid(chosen)
+    else:
+        scores = tl.sqrt(_softplus(tl.minimum(chosen, _MAX_LOGIT)))
     return scores
+
+
+@triton.jit
+def _softplus(value: tl.tensor) -> tl.tensor:
+    """log(1 + exp(value)), without overflow. A series keeps the digits that 1 + tail would lose."""
+    tail = tl.exp(-tl.abs(value))
+    series = tail * (1 - tail * (1 / 2 - tail * (1 / 3 - tail * (1 / 4))))
+    return tl.maximum(value, 0.0) + tl.where(tail < 1 / 32, series, tl.log(1 + tail))
 
 
 @triton.jit
