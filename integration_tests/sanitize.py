@@ -21,7 +21,7 @@ from our_kernels import OUR_KERNELS
 
 ROOT = Path(__file__).resolve().parents[1]
 PROCESSES = 4
-FILES = ["faults", "spread", "ops", "regrouping", "parallel_steps", "row_ops"]
+FILES = ["faults", "spread", "ops", "regrouping", "parallel_steps", "row_ops", "4bit"]
 
 # Patterns of test ids. With 1, 12 and 600 copies, a batch takes each of the three GEMMs.
 RACECHECK = [
@@ -33,6 +33,7 @@ RACECHECK = [
     r"test_grouped_gemm\[kernels-144-272-(too many|\[3,)",
     r"test_there_and_back\[kernels-[234]-",
     r"test_parallel_steps.py",
+    r"test_widths_that_no_tile_divides\[352-96-(mxfp4|nvfp4|int4-32z)\]",
     r"test_row_ops.py::test_(silu_mul|gather|quantize_fp8_row)\[kernels-(37|8200)-",
     r"test_row_ops.py::test_scatter_add.*kernels.*(None|full).*-(37|5120)-",
 ]

@@ -6,7 +6,13 @@ from typing import Any
 import torch
 
 from metashuffle_kernels import formats
-from metashuffle_kernels.checks import check_dense_rows, check_int, check_tensor, check_type
+from metashuffle_kernels.checks import (
+    check_choice,
+    check_dense_rows,
+    check_int,
+    check_tensor,
+    check_type,
+)
 from metashuffle_kernels.formats.base import Format, Projection
 from metashuffle_kernels.limits import FLOAT_DTYPES, FP8, MAX_EXPERTS
 
@@ -29,6 +35,7 @@ class ExpertWeights:
         gated: False if there is no gate. Read F for 2F throughout.
         w13_bias, w2_bias: [E, 2F] and [E, D], float, added to the two projections.
         format: the name of the weights' format, where their dtype does not tell.
+        w13_zero, w2_zero, w13_global_scale, w2_global_scale: see `from_4bit`.
     """
 
     w13: torch.Tensor
@@ -43,10 +50,61 @@ class ExpertWeights:
     w13_bias: torch.Tensor | None = None
     w2_bias: torch.Tensor | None = None
     format: str | None = None
+    w13_zero: torch.Tensor | None = None
+    w2_zero: torch.Tensor | None = None
+    w13_global_scale: torch.Tensor | None = None
+    w2_global_scale: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
         if not torch.compiler.is_compiling():  # a compiled call checks them when it runs
             format_of(self)
+
+    @classmethod
+    def from_4bit(
+        cls,
+        format: str,
+        w13: torch.Tensor,
+        w2: torch.Tensor,
+        w13_scale: torch.Tensor,
+        w2_scale: torch.Tensor,
+        *,
+        w13_zero: torch.Tensor | None = None,
+        w2_zero: torch.Tensor | None = None,
+        w13_global_scale: torch.Tensor | None = None,
+        w2_global_scale: torch.Tensor | None = None,
+        w13_bias: torch.Tensor | None = None,
+        w2_bias: torch.Tensor | None = None,
+    ) -> "ExpertWeights":
+        """Weights of two codes to a byte, the low nibble first. They too are read in place.
+
+        This looks at the scales' values, and so waits for the GPU.
+
+        Args:
+            format: "mxfp4", "nvfp4" or "int4".
+            w13, w2: uint8, [E, 2F, D/2] and [E, D, F/2]. Without a gate, w13 is [E, F, D/2].
+            w13_scale, w2_scale: one for each group of a row: uint8 exponents for 32 weights in
+                MXFP4, float8_e4m3fn for 16 in NVFP4, and in INT4 bfloat16 or float16 for 32, 64,
+                128 or all.
+            w13_zero, w2_zero: INT4's zero points, uint8 in the scales' shape; by default 8.
+            w13_global_scale, w2_global_scale: NVFP4's, float32 [E], or [E, 2] for gate and up.
+        """
+        check_choice("format", format, ("mxfp4", "nvfp4", "int4"))
+        check_tensor("w13", w13, ("E", "2F", "D/2"), (torch.uint8,))
+        check_tensor("w2", w2, ("E", "D", "F/2"), (torch.uint8,))
+        weights = cls(
+            *(w13, w2, w13_scale, w2_scale),
+            gated=w13.shape[1] != 2 * w2.shape[2],
+            w13_bias=w13_bias,
+            w2_bias=w2_bias,
+            format=format,
+            w13_zero=w13_zero,
+            w2_zero=w2_zero,
+            w13_global_scale=w13_global_scale,
+            w2_global_scale=w2_global_scale,
+        )
+        for projection in projections(weights):
+            _check_values(projection)
+        return weights
 
     def __getstate__(self) -> dict[str, Any]:
         """torch cannot unpickle an FP8 tensor, so those travel as bytes."""
@@ -59,8 +117,33 @@ class ExpertWeights:
 
 
 def projections(w: ExpertWeights) -> tuple[Projection, Projection]:
-    up = Projection("w13", w.w13, w.w13_scale, w.w13_bias, w.input_scale, 1 + w.gated)
-    return up, Projection("w2", w.w2, w.w2_scale, w.w2_bias, w.intermediate_scale, 1)
+    up = (
+        w.w13,
+        w.w13_scale,
+        w.w13_bias,
+        w.input_scale,
+        1 + w.gated,
+        w.w13_zero,
+        w.w13_global_scale,
+    )
+    down = (w.w2, w.w2_scale, w.w2_bias, w.intermediate_scale, 1, w.w2_zero, w.w2_global_scale)
+    return Projection("w13", *up), Projection("w2", *down)
+
+
+def _check_values(p: Projection) -> None:
+    """Expert by expert, so that it takes next to no memory."""
+    for name, scale in (("scale", p.scale), ("global_scale", p.global_scale)):
+        if scale is None:
+            continue
+        # In e8m0, 255 is NaN.
+        good = [(s != 255 if s.dtype == torch.uint8 else s.float().isfinite()).all() for s in scale]
+        if bad := torch.stack(good).logical_not().nonzero().flatten().tolist():
+            raise ValueError(
+                f"{p.name}_{name} holds a NaN or an infinity for expert {bad[0]}; check that all "
+                "scales were loaded, and that any padding is finite"
+            )
+    if p.zero is not None and (highest := int(p.zero.max())) > 15:
+        raise ValueError(f"{p.name}_zero must be from 0 to 15, one to a byte; got {highest}")
 
 
 def format_of(weights: ExpertWeights) -> Format:
@@ -75,6 +158,8 @@ def format_of(weights: ExpertWeights) -> Format:
     shape = (experts, channels, hidden // kind.PACKING)
     check_tensor(f"w13 ([E, {letters}, D] for this w2)", w13, shape, (w2.dtype,), w2.device)
     check_int("the number of experts in w13 and w2", experts, 1, MAX_EXPERTS)
+    if hidden % kind.PACKING:
+        raise ValueError(f"D must be a multiple of {kind.PACKING} in this format, got {hidden}")
     if hidden == 0 or width == 0:
         raise ValueError(f"w2 must not be empty, got shape {list(w2.shape)}")
     for name, value in vars(weights).items():

@@ -1,6 +1,7 @@
 """Random layers, and ways to run them, shared by the kernel tests."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -59,6 +60,29 @@ def random_weights(experts, hidden, width, precision, gated=True, biased=False):
         options["input_scale"] = torch.tensor(6 / 448, device=DEVICE)
         options["intermediate_scale"] = torch.tensor([40 / 448], device=DEVICE)
     return ms.ExpertWeights(*values, *scales, **options)
+
+
+def random_4bit(experts, hidden, width, scheme, gated=True, biased=False):
+    """`scheme` is "mxfp4", "nvfp4", or "int4" with a group and "z" for zero points: "int4-128z"."""
+    format, _, size = scheme.partition("-")
+    tensors, integers = {}, partial(torch.randint, dtype=torch.uint8, device=DEVICE)
+    for name, rows, inner in (("w13", (1 + gated) * width, hidden), ("w2", hidden, width)):
+        group = {"mxfp4": 32, "nvfp4": 16}.get(format) or int(size.rstrip("z")) or inner
+        spread = torch.rand(experts, rows, inner // group, device=DEVICE) + 0.5
+        step, tensors[name] = inner**-0.5 / 4, integers(0, 256, (experts, rows, inner // 2))
+        scale = (spread * step).bfloat16()
+        if format == "mxfp4":
+            scale = (scale.float().log2().round() + 127).to(torch.uint8)
+        if format == "nvfp4":
+            scale, shape = (
+                (spread * 64).to(FP8),
+                (experts, 2) if gated and name == "w13" else (experts,),
+            )
+            tensors[f"{name}_global_scale"] = (torch.rand(shape, device=DEVICE) + 0.5) * step / 64
+        tensors[f"{name}_scale"] = scale
+        tensors[f"{name}_zero"] = integers(4, 12, scale.shape) if size.endswith("z") else None
+        tensors[f"{name}_bias"] = randn(experts, rows, dtype=torch.bfloat16) / 2 if biased else None
+    return ms.ExpertWeights.from_4bit(format, **tensors)
 
 
 def quantize(w13, w2, precision):

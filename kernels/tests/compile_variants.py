@@ -8,7 +8,7 @@ import re
 import sys
 
 import torch
-from cases import LLAMA4, dtype_of, random_weights
+from cases import LLAMA4, dtype_of, random_4bit, random_weights
 from offline_compile import compile_for
 
 import metashuffle_kernels as ms
@@ -23,6 +23,7 @@ TOP22, SITU = ms.Routing(22, "sqrtsoftplus", True), ms.Activation("situ", gate_c
 
 # Precision, routing, the router's dtype, experts, width, and options.
 LAYERS = [
+    ("nvfp4", ms.Routing(2), torch.int32, 8, 96, {"biased": True}),
     ("bf16", LLAMA4, torch.bfloat16, 16, 256, {}),
     ("fp16", ms.Routing(3), torch.float32, 60, 72, {"activation": ms.Activation("gelu", 7.0)}),
     ("fp8-channel", LLAMA4, torch.int64, 16, 256, {}),
@@ -33,6 +34,8 @@ LAYERS = [
     ("fp8-static", ms.Routing(2), torch.int32, 8, 256, {"precise": True}),
     ("bf16", ms.Routing(2), torch.int32, 2, 2048, {}),
     ("bf16", TOP22, torch.float32, 64, 128, {"activation": SITU, "biased": True}),
+    ("mxfp4", ms.Routing(2), torch.int32, 8, 96, {"activation": RELU2}),
+    ("int4-128z", ms.Routing(2), torch.int32, 8, 128, {}),
 ]
 TOKENS = (1, 16, 32768)
 
@@ -40,7 +43,8 @@ TOKENS = (1, 16, 32768)
 def launches(architecture, precision, routing, router_dtype, experts, width, options):
     """Each launch for one token, with the same one for many."""
     activation, biased = options.get("activation", ms.Activation()), "biased" in options
-    weights = random_weights(experts, 2048, width, precision, activation.gated, biased)
+    make = random_4bit if "4" in precision[:5] else random_weights
+    weights = make(experts, 2048, width, precision, activation.gated, biased)
     dtype = options.get("dtype", dtype_of(precision))
     parameters = Parameters(weights, correction_bias=torch.zeros(experts) if biased else None)
     problem = describe(Spec(routing, dtype, activation, "precise" in options), parameters)
@@ -55,7 +59,7 @@ def launches(architecture, precision, routing, router_dtype, experts, width, opt
 
 def main(architecture):
     # The later layers only steer the choice among Hopper's kernels.
-    for layer in LAYERS if architecture == 90 else LAYERS[:5]:
+    for layer in LAYERS if architecture == 90 else LAYERS[:6]:
         if architecture < 89 and layer[0].startswith("fp8"):
             continue
         for launch, longer in launches(architecture, *layer):

@@ -38,14 +38,15 @@ def test_hopper_kernels(triton):
     assert triton is None or Path(triton, "triton").is_dir()
     kernels = compile_variants(90, triton)
     stages = "select scan place shuffle quantize spread gemv grouped_gemm pipelined_gemm"
-    stages += " combine clear"
+    stages += " combine clear interleave packed_gemm"
     assert {k["name"].strip("_") for k in kernels} == {f"{s}_kernel" for s in stages.split()}
     for kernel in kernels:
         assert kernel["shared"] <= HOPPER_SHARED_BYTES, kernel
         assert kernel["serves_any_batch"], kernel
         assert "griddepcontrol" in kernel["instructions"], kernel
         if "gemm" in kernel["name"]:
-            assert {"wgmma", "cp.async.bulk.tensor"} <= set(kernel["instructions"]), kernel
+            assert "wgmma" in kernel["instructions"], kernel
+            assert "packed" in kernel["name"] or "cp.async.bulk.tensor" in kernel["instructions"]
         if "pipelined" in kernel["name"]:
             assert kernel["last_barrier"] == FIRST_BARRIER.value - 1, kernel
 

@@ -11,6 +11,7 @@ from cases import (
     on_gpu,
     poisoned,
     randn,
+    random_4bit,
     random_weights,
     reference_moe,
 )
@@ -37,7 +38,9 @@ def test_a_forced_path_gives_the_result(precision, force):
 
 def on_hopper(force, precision="bf16", top_k=2):
     """The choice for three tokens, and the launches of a call that writes its output over x."""
-    parameters = Parameters(random_weights(4, 128, 128, precision))
+    parameters = Parameters(
+        (random_4bit if precision == "mxfp4" else random_weights)(4, 128, 128, precision)
+    )
     problem = describe(Spec(ms.Routing(top_k), dtype_of(precision), force=force), parameters)
     x, ids = randn(3, 128, dtype=dtype_of(precision)), torch.zeros(3, top_k, device=DEVICE).int()
     choice = tuning.choose(problem, HOPPER, len(x))
@@ -68,10 +71,17 @@ def test_a_choice_that_cannot_be_forced_is_refused(force, message):
 
 @pytest.mark.parametrize("top_k", [1, 2])
 @pytest.mark.parametrize("precision", [*PRECISIONS, "fp8-static"])
-@pytest.mark.parametrize("path", tuning.force.PATHS)
+@pytest.mark.parametrize("path", ["few_tokens", "grouped", "pipelined"])
 def test_every_path_chains_safely(path, precision, top_k):
     choice, launches = on_hopper(f"path={path}", precision, top_k)
     assert choice.path == path
+    check_chain(launches)
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_4_bit_weights_take_the_packed_path_which_chains_safely(top_k):
+    choice, launches = on_hopper("", "mxfp4", top_k)
+    assert choice.path == "packed"
     check_chain(launches)
 
 

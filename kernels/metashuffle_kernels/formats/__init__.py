@@ -22,6 +22,8 @@ def find(name: str | None, stored: torch.dtype) -> type[Format]:
     if name is None and stored not in _BY_DTYPE:
         raise TypeError(f"w2 must have dtype {' or '.join(map(str, _BY_DTYPE))}, got {stored}")
     name = name or _BY_DTYPE[stored]
-    modules = (module.name for module in iter_modules(__path__))
-    check_choice("format", name, [module for module in modules if module not in ("base", "tiles")])
-    return import_module(f"{__name__}.{name}").FORMAT
+    modules = {
+        each.name: import_module(f"{__name__}.{each.name}") for each in iter_modules(__path__)
+    }
+    check_choice("format", name, [key for key in modules if hasattr(modules[key], "FORMAT")])
+    return modules[name].FORMAT

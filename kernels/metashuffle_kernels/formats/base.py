@@ -16,6 +16,16 @@ class Projection(NamedTuple):
     bias: torch.Tensor | None  # [E, parts·channels]
     input_scale: torch.Tensor | None  # one value, if the input is quantised with a static scale
     parts: int  # 2 for gate and up, in that order
+    zero: torch.Tensor | None = None
+    global_scale: torch.Tensor | None = None
+
+
+class Unpacking(NamedTuple):
+    """Two jitted functions that decode 4-bit weights to bfloat16, in Hopper's registers."""
+
+    factors: Any  # (w, at) to 32 bits for each group
+    expand: Any  # (int16 of four codes each, their factors) to the first weights, …, the fourth
+    group: int  # the weights that share their factors, at least
 
 
 @dataclass(frozen=True)
@@ -49,13 +59,24 @@ class Format(ABC):
         """What the tensor cores multiply, in a layer whose input and output have `dtype`."""
         return dtype
 
+    def block(self, projection: Projection) -> tuple[int, int]:
+        """`scale_block`, where the two projections may differ. That one is then the finer."""
+        return self.scale_block
+
     def sum_scale(self, projection: Projection) -> torch.Tensor | None:
-        """Float32 scales that kernels apply to sums: [E, parts·channel blocks, inner blocks]."""
+        """Scales that the kernels apply to sums: [E, parts·channel blocks, inner blocks].
+
+        They are floats, or exponents in uint8 (e8m0).
+        """
         return None
 
-    def tables(self, projection: Projection) -> tuple[torch.Tensor, ...]:
-        """The contiguous tensors that `decode` finds in `w.tables`."""
-        return ()
+    def table(self, projection: Projection) -> torch.Tensor | None:
+        """What `tiles.table_entry` reads for the decoder: [E, parts·channels, groups]."""
+        return None
+
+    def unpacking(self) -> Unpacking | None:
+        """With one, the weights can take the packed path."""
+        return None
 
     @abstractmethod
     def dequantize(self, projection: Projection, expert: int, dtype: torch.dtype) -> torch.Tensor:

@@ -17,7 +17,7 @@ class Weights(NamedTuple):
     data: torch.Tensor
     scale: torch.Tensor | None  # see Format.sum_scale
     bias: torch.Tensor | None
-    tables: tuple[torch.Tensor, ...]
+    table: torch.Tensor | None  # see Format.table
     DECODE: tl.constexpr
     PACKING: tl.constexpr
     PARTS: tl.constexpr
@@ -32,6 +32,9 @@ class Weights(NamedTuple):
     SCALE_CHANNEL_STRIDE: tl.constexpr
     SCALE_INNER_STRIDE: tl.constexpr
     BIAS_STRIDE: tl.constexpr
+    TABLE_INNER: tl.constexpr  # under one entry
+    TABLE_EXPERT_STRIDE: tl.constexpr
+    TABLE_CHANNEL_STRIDE: tl.constexpr
 
 
 class Place(NamedTuple):
@@ -46,15 +49,17 @@ class Place(NamedTuple):
 
 def as_weights(format: Format, projection: Projection) -> Weights:
     data, parts, bias = projection.data, projection.parts, projection.bias
-    scale, block = format.sum_scale(projection), format.scale_block
+    scale, block = format.sum_scale(projection), format.block(projection)
+    table = format.table(projection)
     channels, inner = data.shape[1] // parts, data.shape[2] * format.PACKING
     by_expert, by_channel, by_inner = (0, 0, 0) if scale is None else (*scale.stride(), 0, 0)[:3]
     by_part = cdiv(channels, block[0] or channels) * by_channel
     layout = constants(
         *(format.PACKING, parts, channels, inner, *data.stride()[:2]),
         *(*block, by_expert, by_part, by_channel, by_inner, 0 if bias is None else bias.stride(0)),
+        *((0, 0, 0) if table is None else (inner // table.shape[2], *table.stride()[:2])),
     )
-    return Weights(data, scale, bias, format.tables(projection), linked(format.decode), *layout)
+    return Weights(data, scale, bias, table, linked(format.decode), *layout)
 
 
 @triton.jit
@@ -84,6 +89,20 @@ def as_stored(w: Weights, stored: tl.tensor, at: Place, DTYPE: tl.constexpr) -> 
 
 
 @triton.jit
+def converted(w: Weights, stored: tl.tensor, at: Place, DTYPE: tl.constexpr) -> tl.tensor:
+    """The decoder of a format whose codes are numbers of their own dtype."""
+    return stored.to(tl.float32).to(DTYPE)
+
+
+@triton.jit
+def table_entry(w: Weights, at: Place) -> tl.tensor:
+    row = stored_row(w, at.part, at.channels) * w.TABLE_CHANNEL_STRIDE
+    pointers = w.table + at.expert.to(tl.int64) * w.TABLE_EXPERT_STRIDE
+    pointers = pointers + (row + at.inner // w.TABLE_INNER)
+    return tl.load(pointers) if at.mask is None else tl.load(pointers, at.mask, other=0)
+
+
+@triton.jit
 def inner_scale(w: Weights, at: Place, first: tl.tensor) -> tl.tensor:
     """The scales at a place whose channels start at `first`, a multiple of their count."""
     ONE_BLOCK: tl.constexpr = at.channels.numel <= w.SCALE_CHANNELS
@@ -95,13 +114,18 @@ def sum_scale(
     w: Weights, expert: tl.tensor, part: tl.constexpr, channel: tl.tensor, inner: tl.tensor
 ) -> tl.tensor:
     """The scale of the weight at (channel, inner). A channel past the end reads as the last."""
+    if w.SCALE_CHANNELS == 1 and w.SCALE_INNER:  # only so many scales can pass 2³¹
+        expert = expert.to(tl.int64)
     pointer = w.scale + (expert * w.SCALE_EXPERT_STRIDE + part * w.SCALE_PART_STRIDE)
     if w.SCALE_CHANNELS:
         block = tl.minimum(channel, w.CHANNELS - 1) // w.SCALE_CHANNELS
         pointer = pointer + block * w.SCALE_CHANNEL_STRIDE
     if w.SCALE_INNER:
         pointer = pointer + inner // w.SCALE_INNER * w.SCALE_INNER_STRIDE
-    return tl.load(pointer)
+    scale = tl.load(pointer)
+    if scale.dtype.is_uint8():  # 2^-127 is subnormal
+        scale = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    return scale.to(tl.float32)
 
 
 @triton.jit

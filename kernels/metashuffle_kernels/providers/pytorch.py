@@ -29,7 +29,7 @@ class TorchProvider(Provider):
 
     def _run_rows(self, call: Call) -> None:
         problem, spec, batch = self.problem, self.problem.spec, call.batch
-        dtype = torch.float32 if problem.quantizes else spec.wide_dtype
+        dtype = spec.wide_dtype if problem.format.stored == spec.dtype else torch.float32
 
         def multiply(rows: torch.Tensor, projection: Projection, expert: int) -> torch.Tensor:
             """With the operands rounded as they are for the tensor cores."""

@@ -32,7 +32,7 @@ class PortableProvider(Provider):
 
     @classmethod
     def refusal(cls, problem: Problem) -> str | None:
-        return kernel_refusal(problem.device, problem.operand_dtype == FP8)
+        return kernel_refusal(problem.device, problem.format.stored == FP8)
 
     def _build(self, example: Call) -> None:
         matrices = (example.parameters.weights.w13, example.parameters.weights.w2)
@@ -73,7 +73,9 @@ class PortableProvider(Provider):
         return max(
             paths.workspace_bytes(self.problem, self._choice(size, group), min(size, tokens))
             for size in tuning.buckets(tokens)
-            for group in ((0, 32) if self.problem.quantizes and not self.problem.spec.force else (0,))
+            for group in (
+                (0, 32) if self.problem.quantizes and not self.problem.spec.force else (0,)
+            )
         )
 
 

@@ -7,6 +7,8 @@ all. What differs between GPUs is in a module of rules for each, such as `sm90`.
 from bisect import bisect_left
 from functools import partial
 
+import torch
+
 from metashuffle_kernels.limits import MAX_TOKENS, SCALED_RANGE
 from metashuffle_kernels.problem import Problem
 from metashuffle_kernels.sizes import cdiv, ceil_pow2
@@ -35,6 +37,10 @@ def choose(
     if problem.spec.batch_invariant:
         tokens = MAX_TOKENS  # every batch gets the arithmetic of the largest
     load, path = _load(problem, tokens), force.take("path", "")
+    if path == "packed" or (not path and _can_unpack(problem, target, regular)):
+        if not _can_unpack(problem, target, regular):
+            raise ValueError("the packed path cannot serve these weights on this GPU")
+        return _packed(problem, target, tokens, load, force)
     if path == "few_tokens" or (not path and _few_tokens_pay(problem, target, tokens, load)):
         up, down = map(force.apply, ("up", "down"), rules.slicings(problem, tokens, target.sms))
         force.check_used("few_tokens")
@@ -69,6 +75,26 @@ def choose(
     force.check_used(path := "pipelined" if up.pipelined else "grouped")
     how = choose_shuffling(tokens, problem.global_experts, problem.experts, problem.top_k)
     return Sorted(path, how, block_m, up, down, spread)
+
+
+def _can_unpack(problem: Problem, target: Target, regular: bool) -> bool:
+    spec, whole = problem.spec, problem.hidden % 32 == problem.width % 32 == 0
+    able = hasattr(target.rules, "packed_tiling") and spec.dtype == torch.bfloat16
+    return able and regular and whole and problem.format.unpacking() is not None
+
+
+def _packed(problem: Problem, target: Target, tokens: int, load: Load, force: Force) -> Sorted:
+    rules, parts = target.rules, 1 + problem.spec.activation.gated
+    block_m = force.take("block_m", rules.packed_block_m(load))
+    shapes = (
+        GemmShape(problem.width, problem.hidden, 2, parts),
+        GemmShape(problem.hidden, problem.width, 2),
+    )
+    tilings = (rules.packed_tiling(shape, load, block_m, target.sms) for shape in shapes)
+    up, down = map(force.apply, ("up", "down"), tilings)
+    force.check_used("packed")
+    how = choose_shuffling(tokens, problem.global_experts, problem.experts, problem.top_k)
+    return Sorted("packed", how, block_m, up, down)
 
 
 def _load(problem: Problem, tokens: int) -> Load:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from metashuffle_kernels.checks import check_choice
 from metashuffle_kernels.tuning.choice import Slicing, Tiling
 
-PATHS = ("few_tokens", "grouped", "pipelined")
+PATHS = ("few_tokens", "grouped", "pipelined", "packed")
 _FIELDS = dict.fromkeys(Tiling._fields + Slicing._fields)
 _KEYS = ("path", "block_m", "spread", *(f"{g}.{name}" for g in ("up", "down") for name in _FIELDS))
 

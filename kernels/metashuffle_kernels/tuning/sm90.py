@@ -80,3 +80,14 @@ def _streaming_tiling(shape: GemmShape, load: Load, sms: int) -> Tiling:
     # An SM holds three such blocks of three stages, or two of four. Two full waves beat a thin one.
     thin_wave = shape.parts == 1 and 3 < blocks_per_sm <= 4
     return Tiling(64, block_k, stages=4 if thin_wave else 3, tma=True)
+
+
+def packed_block_m(load: Load) -> int:
+    return 16 if load.rows <= 8.1 else 64 if load.rows <= 32 else 128
+
+
+def packed_tiling(shape: GemmShape, load: Load, block_m: int, sms: int) -> Tiling:
+    if block_m > 32:
+        return Tiling(128 // shape.parts, 64, stages=4, band=8)
+    blocks = load.busy * cdiv(shape.parts * shape.channels, 128)
+    return Tiling((64 if blocks < 2 * sms else 128) // shape.parts, 256, stages=3)

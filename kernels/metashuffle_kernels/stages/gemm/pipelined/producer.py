@@ -6,15 +6,12 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from metashuffle_kernels.formats.tiles import stored_row
+from metashuffle_kernels.stages.gemm.gluon_names import copy_async, tma_load
 from metashuffle_kernels.stages.gemm.grouped import Gemm, source_rows
 from metashuffle_kernels.stages.gemm.pipelined.notes import announce
 from metashuffle_kernels.stages.gemm.pipelined.ring import ROWS, Cursor, Ring, Tile, advance
 from metashuffle_kernels.stages.operands import row_pointers
 from metashuffle_kernels.stages.route.plan import Work, load_work
-
-# Triton 3.8 renamed these.
-_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @gluon.jit
@@ -51,16 +48,16 @@ def produce(
             else:
                 mbarrier.expect(full, (2 * tile.N + ROWS) * ROW_BYTES, pred=work.rows <= ROWS)
                 mbarrier.expect(full, (2 * tile.N + 2 * ROWS) * ROW_BYTES, pred=work.rows > ROWS)
-            _tma_load(w_map, [left, k], full, panels.slice(0, tile.N))
-            _tma_load(w_map, [right, k], full, panels.slice(tile.N, tile.N))
+            tma_load(w_map, [left, k], full, panels.slice(0, tile.N))
+            tma_load(w_map, [right, k], full, panels.slice(tile.N, tile.N))
             if a_map is None:
                 _gather(g, a_upper, upper, lane < work.rows, k + inner)
                 if work.rows > ROWS:
                     _gather(g, a_lower, lower, ROWS + lane < work.rows, k + inner)
                 async_copy.mbarrier_arrive(full, increment_count=False)
             else:
-                _tma_load(a_map, [work.first, k], full, a_upper)
-                _tma_load(a_map, [work.first + ROWS, k], full, a_lower, pred=work.rows > ROWS)
+                tma_load(a_map, [work.first, k], full, a_upper)
+                tma_load(a_map, [work.first + ROWS, k], full, a_lower, pred=work.rows > ROWS)
             at = advance(at, tile)
         item = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
         nth += 1
@@ -74,4 +71,4 @@ def _gather(
     pointers, mask = row_pointers(g.a, rows)[:, None] + inner, live[:, None]
     if g.w.INNER % inner.shape[1]:
         mask = mask & (inner < g.w.INNER)
-    _copy_async(buffer, pointers, mask)
+    copy_async(buffer, pointers, mask)
