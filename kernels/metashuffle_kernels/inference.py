@@ -15,7 +15,10 @@ def without_backward(result: torch.Tensor, inputs: Iterable[object]) -> torch.Te
 def written_without_backward(out: torch.Tensor, inputs: Iterable[object]) -> torch.Tensor:
     """The same for a caller's buffer that was written in place, which must itself refuse."""
     wanting = _wanting(inputs)
-    return out.add_(without_backward(out.new_zeros(()), wanting)) if wanting else out
+    try:
+        return out.add_(without_backward(out.new_zeros(()), wanting)) if wanting else out
+    except RuntimeError:  # autograd lets nothing write to a leaf, or to one of several views
+        return without_backward(out, wanting)
 
 
 def _wanting(inputs: Iterable[object]) -> list[torch.Tensor]:

@@ -6,7 +6,7 @@ import torch
 
 from metashuffle_kernels import torch_op
 from metashuffle_kernels.checks import check_int, check_type
-from metashuffle_kernels.inference import without_backward
+from metashuffle_kernels.inference import without_backward, written_without_backward
 from metashuffle_kernels.limits import FLOAT_DTYPES, MAX_TOKENS
 from metashuffle_kernels.options import SWIGLU, Activation, Routing
 from metashuffle_kernels.prepared import Prepared, prepare
@@ -148,12 +148,14 @@ def serve(
     workspace: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Every call of the layer comes through here, eager or compiled."""
-    with torch.no_grad():
-        if torch.compiler.is_compiling():
-            out = torch_op.call(spec, parameters, batch, out)
-        elif prepared is None:
-            out = prepare(spec, parameters, batch.kind.router).run(parameters, batch)
-        else:
-            prepared.check_form(parameters)
-            out = prepared.run(parameters, batch, out, workspace)
-    return without_backward(out, [*batch, *parameters.contents()])
+    if torch.is_grad_enabled():
+        with torch.no_grad():
+            result = serve(spec, parameters, batch, prepared, out, workspace)
+        refusing = without_backward if out is None else written_without_backward
+        return refusing(result, [*batch, *parameters.contents()])
+    if torch.compiler.is_compiling():
+        return torch_op.call(spec, parameters, batch, out)
+    if prepared is None:
+        return prepare(spec, parameters, batch.kind.router).run(parameters, batch)
+    prepared.check_form(parameters)
+    return prepared.run(parameters, batch, out, workspace)

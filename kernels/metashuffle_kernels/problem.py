@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -19,6 +19,8 @@ from metashuffle_kernels.limits import FLOAT_DTYPES, MAX_EXPERTS, MAX_TOKENS, SC
 from metashuffle_kernels.options import Activation, Routing
 from metashuffle_kernels.sizes import cdiv
 from metashuffle_kernels.weights import ExpertWeights, format_of
+
+_FIELDS = tuple(ExpertWeights.__dataclass_fields__)
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,6 @@ class Spec:
         return self.wide_dtype if self.partial else self.dtype
 
 
-def fields_of(record: Any) -> list[tuple[str, Any]]:
-    """Of a dataclass or a named tuple, in a way that torch.compile can follow."""
-    names = getattr(record, "_fields", None) or type(record).__dataclass_fields__
-    return [(name, getattr(record, name)) for name in names]
-
-
 class Parameters(NamedTuple):
     """The tensors that a layer reads in place on every call."""
 
@@ -69,16 +65,18 @@ class Parameters(NamedTuple):
 
     def contents(self) -> list[object]:
         """The fields, with each set of weights replaced by its own."""
-        nested = [fields_of(v) if isinstance(v, ExpertWeights) else [("", v)] for v in self]
-        return [value for named in nested for _, value in named]
+        held = [each for each in self if isinstance(each, ExpertWeights)]
+        others = [each for each in self if not isinstance(each, ExpertWeights)]
+        return [getattr(weights, name) for weights in held for name in _FIELDS] + others
 
     def form(self) -> Hashable:
         """All that kernels are compiled for: everything but the tensors' addresses and values."""
         return tuple(
-            (t.dtype, t.shape, t.stride(), t.device, t.data_ptr() % 16)
+            (place, t.dtype, t.shape, t.stride(), t.device, t.data_ptr() % 16)
             if isinstance(t, torch.Tensor)
-            else repr(t)
-            for t in self.contents()
+            else (place, repr(t))
+            for place, t in enumerate(self.contents())
+            if t is not None
         )
 
 

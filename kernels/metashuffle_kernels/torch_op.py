@@ -1,8 +1,8 @@
 """The layer as one opaque operator, which is what torch.compile records.
 
 Launch choices depend on T. Inside an operator they are made at run time, so one compiled graph
-serves every T. An operator takes no records, so their fields travel in two lists, beside a string
-of their names: "batch.x spec.max_tokens routing.scoring=softmax".
+serves every T. An operator takes no records, so their fields travel in a list for each type, beside
+a string of their names: "batch.x spec.max_tokens routing.scoring=softmax".
 """
 
 from collections import defaultdict
@@ -10,32 +10,40 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.types import Number
 
 from metashuffle_kernels.checks import check_tensor
 from metashuffle_kernels.options import Activation, Routing
 from metashuffle_kernels.prepared import Buffer, prepare
-from metashuffle_kernels.problem import Batch, Parameters, Spec, fields_of
+from metashuffle_kernels.problem import Batch, Parameters, Spec
 from metashuffle_kernels.weights import ExpertWeights
 
-_LABELS = ("spec", "routing", "activation", "batch", "tables", "weights", "shared")
+_FIELDS = {
+    "spec": tuple(Spec.__dataclass_fields__),
+    "routing": tuple(Routing.__dataclass_fields__),
+    "activation": tuple(Activation.__dataclass_fields__),
+    "batch": Batch._fields,
+    "tables": Parameters._fields,
+    **dict.fromkeys(("weights", "shared"), tuple(ExpertWeights.__dataclass_fields__)),
+}
 
 
 def call(spec: Spec, parameters: Parameters, batch: Batch, out: Buffer) -> torch.Tensor:
-    records: tuple[Any, ...] = (spec, spec.routing, spec.activation, batch)
-    records += (parameters, parameters.weights, parameters.shared_expert)
+    records = [spec, spec.routing, spec.activation, batch]
+    records += [parameters, parameters.weights, parameters.shared_expert]
     fields = [
         (f"{label}.{name}", item)
-        for label, record in zip(_LABELS, records, strict=True)
-        if record is not None
-        for name, value in fields_of(record)
+        for (label, names), record in zip(_FIELDS.items(), records, strict=True)
+        for name in (() if record is None else names)
+        for value in [getattr(record, name)]
         for item in (value if isinstance(value, (tuple, list)) else [value])
     ]
     tensors = [field for field in fields if isinstance(field[1], torch.Tensor)]
-    numbers = [field for field in fields if isinstance(field[1], (int, float))]
-    words = [f"{name}={value}" for name, value in fields if isinstance(value, str)]
-    names = " ".join([name for name, _ in tensors + numbers] + words)
-    result = _moe([t for _, t in tensors], [n for _, n in numbers], names, spec.dtype)
+    flags = [field for field in fields if isinstance(field[1], bool)]
+    counts = [f for f in fields if isinstance(f[1], int) and not isinstance(f[1], bool)]
+    by_type = [tensors, flags, counts, [field for field in fields if isinstance(field[1], float)]]
+    words = [name for some in by_type for name, _ in some]
+    words += [f"{name}={value}" for name, value in fields if isinstance(value, str)]
+    result = _moe(*[[value for _, value in some] for some in by_type], " ".join(words), spec.dtype)
     if out is None:
         return result
     check_tensor("out", out, result.shape, (result.dtype,), result.device)
@@ -44,10 +52,15 @@ def call(spec: Spec, parameters: Parameters, batch: Batch, out: Buffer) -> torch
 
 @torch.library.custom_op("metashuffle::moe", mutates_args=())
 def _moe(
-    tensors: Sequence[torch.Tensor], numbers: Sequence[Number], names: str, dtype: torch.dtype
+    tensors: Sequence[torch.Tensor],
+    flags: Sequence[bool],
+    counts: Sequence[int],
+    floats: Sequence[float],
+    names: str,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
     records: dict[str, dict[str, Any]] = defaultdict(dict)
-    values = iter([*tensors, *numbers])
+    values = iter([*tensors, *flags, *counts, *floats])
     for word in names.split():
         path, is_text, text = word.partition("=")
         record, name = path.split(".")
@@ -62,6 +75,7 @@ def _moe(
 
 
 @_moe.register_fake
-def _(tensors: Sequence[torch.Tensor], _: Any, names: str, dtype: torch.dtype) -> torch.Tensor:
+def _(tensors: Sequence[torch.Tensor], *rest: Any) -> torch.Tensor:
+    *_, names, dtype = rest
     x = tensors[names.split().index("batch.x")]
     return x.new_empty(x.shape, dtype=dtype)

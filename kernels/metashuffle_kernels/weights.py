@@ -1,5 +1,6 @@
 """The experts' weights, and the checks that hold for every format."""
 
+from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -106,6 +107,11 @@ class ExpertWeights:
             _check_values(projection)
         return weights
 
+    def __deepcopy__(self, memo: dict[int, object]) -> "ExpertWeights":
+        """Not by way of the state: a copied module and its layer must hold the same tensors."""
+        vars(twin := object.__new__(type(self))).update(deepcopy(vars(self), memo))
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
         """torch cannot unpickle an FP8 tensor, so those travel as bytes."""
         fp8 = {name: t for name, t in vars(self).items() if getattr(t, "dtype", None) == FP8}
@@ -162,8 +168,8 @@ def format_of(weights: ExpertWeights) -> Format:
         raise ValueError(f"D must be a multiple of {kind.PACKING} in this format, got {hidden}")
     if hidden == 0 or width == 0:
         raise ValueError(f"w2 must not be empty, got shape {list(w2.shape)}")
-    for name, value in vars(weights).items():
-        if value is not None and name not in _IN_EVERY_FORMAT + kind.TAKES:
+    for name in ExpertWeights.__dataclass_fields__:
+        if getattr(weights, name) is not None and name not in _IN_EVERY_FORMAT + kind.TAKES:
             raise ValueError(f"{name} goes with another format than these {w2.dtype} weights")
     for name in ("input_scale", "intermediate_scale"):
         if (scale := getattr(weights, name)) is not None:

@@ -41,6 +41,45 @@ def test_copies_work_and_own_their_weights(precision, provider):
     assert not torch.equal(layer(x, logits), want)
 
 
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        weights = random_weights(4, 64, 64, "fp8-channel")
+        tensors = (weights.w13, weights.w2, weights.w13_scale, weights.w2_scale)
+        self.held = torch.nn.ParameterList(torch.nn.Parameter(t, False) for t in tensors)
+        routing = ms.Routing(2, renormalize=True, scaling_factor=2.5)
+        self.layer = make_layer(ms.ExpertWeights(*self.held), routing, "fp8-channel", 3, "torch")
+
+    def forward(self, x, logits):
+        return self.layer(x, logits)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_a_file])
+def test_a_copied_modules_layer_reads_that_modules_parameters(duplicate):
+    block, other, inputs = duplicate(Block()), Block(), batch()
+    block.load_state_dict(other.state_dict())
+    assert torch.equal(block(*inputs), other(*inputs))
+
+
+def test_an_exported_module_can_be_saved():
+    weights, inputs, file = random_weights(4, 64, 64, "bf16"), batch(), io.BytesIO()
+    block = Block()
+    block.layer = make_layer(weights, ms.Routing(2, scaling_factor=2.5), "bf16", 3, "torch")
+    del block.held
+    torch.export.save(torch.export.export(block, inputs), file)
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    assert torch.equal(loaded(*inputs), block(*inputs))
+
+
+def test_an_output_that_autograd_may_not_write_still_gets_the_result():
+    weights, (x, logits) = random_weights(4, 64, 64, "bf16"), batch()
+    layer, out = make_layer(weights, TOP2, "bf16", 3), torch.cat([x, x]).chunk(2)[0]
+    want = layer(x, logits)
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        layer(x.requires_grad_(), logits, out=out).sum().backward()
+    assert torch.equal(out, want)
+
+
 CHANGES = {
     "strides": lambda tensor: tensor.mT.contiguous().mT,
     "dtype": lambda tensor: tensor.half(),
@@ -87,7 +126,7 @@ def test_an_activation_that_a_provider_does_not_know_is_refused(provider, caplog
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("entry", ["moe", "layer", "weights", "ops", "ops in place"])
+@pytest.mark.parametrize("entry", ["moe", "layer", "weights", "ops", "ops in place", "out"])
 def test_forward_works_and_backward_raises(entry, compiled):
     weights, (x, logits) = random_weights(4, 64, 64, "bf16"), batch()
     layer = make_layer(weights, TOP2, "bf16", 3)
@@ -101,6 +140,9 @@ def test_forward_works_and_backward_raises(entry, compiled):
             options = {"_output_tensor": out, "_scatter_add_indices": rows}
             ms.ops.grouped_gemm(x.half(), weights.w2.flatten(0, 1).half(), sizes, **options)
             return out + x
+        if entry == "out":
+            layer(hidden := x * 1, logits, out=hidden)
+            return hidden
         if entry == "moe":
             return ms.moe(x, logits, weights, TOP2, provider="triton") + x
         return layer(x, logits).add_(x)
