@@ -28,7 +28,8 @@ def _joined(gate, up, down):
 
 def assert_rows_match(output: torch.Tensor, expected: torch.Tensor, *, fp8: bool = False) -> None:
     output = output.float().cpu()
-    assert worst_row(output, expected) < BLOCK["fp8" if fp8 else "bf16"]
+    worst = worst_row(output, expected)
+    assert worst < BLOCK["fp8" if fp8 else "bf16"], f"row errors of up to {worst}"
     if len(output) >= 16:  # Fewer rows do not average the noise away.
         gain = (output * expected).sum() / expected.square().sum()
         assert abs(gain - 1) < BLOCK_GAIN, f"the output is {gain:.3f} times the expected one"

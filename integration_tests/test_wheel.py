@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import wrapt
 
 ROOT = Path(__file__).parents[1]
 
@@ -32,15 +33,16 @@ def test_wheel_holds_every_module_and_nothing_else(wheel):
     assert {name for name in wheel.namelist() if ".dist-info/" not in name} == sources
 
 
-def test_entry_point_loads_from_the_wheel_alone(wheel):
+def test_entry_point_loads_from_the_wheel_and_wrapt_alone(wheel, tmp_path):
     (name,) = (name for name in wheel.namelist() if name.endswith("/entry_points.txt"))
     entry_points = configparser.ConfigParser()
     entry_points.read_string(wheel.read(name).decode())
     (target,) = entry_points["vllm.general_plugins"].values()
 
+    (tmp_path / "wrapt").symlink_to(Path(wrapt.__file__).parent)
     module, function = target.split(":")
     script = (
-        f"import sys; sys.path.insert(0, {wheel.filename!r}); import {module} as plugin; "
+        f"import sys; sys.path[:0] = {[wheel.filename, str(tmp_path)]}; import {module} as plugin; "
         f"plugin.{function}(); print(plugin.__file__)"
     )
     done = subprocess.run([sys.executable, "-IS", "-c", script], capture_output=True, text=True)

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from block_reference import assert_block_matches
 from checkpoints import Model
 from vllm import ModelRegistry, distributed
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -128,4 +127,6 @@ class Loaded:
 
     def assert_right(self, x: torch.Tensor, output: torch.Tensor, *, fp8: bool = False) -> None:
         """Compare the block's output with the checkpoint's experts, applied in float32."""
+        from block_reference import assert_block_matches  # It loads our kernels' package.
+
         assert_block_matches(self.model, x, self.routes(x), output, fp8=fp8)

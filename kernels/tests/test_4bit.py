@@ -11,6 +11,7 @@ from cases import (
     assert_rows_close,
     capture,
     dtype_of,
+    forced_layer,
     make_layer,
     on_gpu,
     poisoned,
@@ -66,6 +67,18 @@ def test_widths_that_no_tile_divides(hidden, width, scheme):
 @pytest.mark.parametrize(("scheme", "width"), [("nvfp4", 48), ("int4-0", 38)])
 def test_widths_that_32_does_not_divide(scheme, width):
     assert_serves(random_4bit(4, 80, width, scheme))
+
+
+@pytest.mark.gpu
+@every_format
+@pytest.mark.parametrize("block_m", [64, 128])
+def test_blocks_that_take_a_span_of_tiles(block_m, scheme):
+    """Neither GEMM's tiles fill their last span."""
+    weights = random_4bit(4, 480, 224, scheme, biased=True)
+    x, logits = randn(200, 480, dtype=torch.bfloat16), randn(200, 4)
+    layer = forced_layer(f"block_m={block_m},up.span=3,down.span=3", weights, TOP2, "bf16", 200)
+    got = layer(x, logits, **poisoned(layer, x))
+    assert_rows_close(got, reference_moe(x, logits, weights, TOP2), "bf16")
 
 
 def test_no_gate_and_the_weight_on_the_input():

@@ -53,6 +53,7 @@ class Tiling(NamedTuple):
     band: int = 1  # see plan.in_bands
     tma: bool = False  # use Hopper's TMA and WGMMA
     blocks: int = 0  # of the persistent, pipelined kernel; 0 for a block for each tile
+    span: int = 1  # in the packed kernel, the adjacent column tiles of one block
 
     @property
     def pipelined(self) -> bool:

@@ -83,11 +83,21 @@ def _streaming_tiling(shape: GemmShape, load: Load, sms: int) -> Tiling:
 
 
 def packed_block_m(load: Load) -> int:
-    return 16 if load.rows <= 8.1 else 64 if load.rows <= 32 else 128
+    return 16 if load.rows <= 8.1 else 64 if load.rows <= 64 else 128
 
 
 def packed_tiling(shape: GemmShape, load: Load, block_m: int, sms: int) -> Tiling:
-    if block_m > 32:
-        return Tiling(128 // shape.parts, 64, stages=4, band=8)
-    blocks = load.busy * cdiv(shape.parts * shape.channels, 128)
-    return Tiling((64 if blocks < 2 * sms else 128) // shape.parts, 256, stages=3)
+    """From sweeps on an H100. More stages are slower, as are steps of fewer inner values."""
+    if block_m <= 32:
+        channels, block_k = (128, 128) if shape.inner <= 512 else (64, 256)
+        return Tiling(channels // shape.parts, block_k, stages=3)
+    all_channels = shape.parts * shape.channels
+    # A tile of few steps is mostly its start and end, which a span hides if tiles are plenty.
+    spans = shape.inner * block_m <= 32768 and load.busy * all_channels >= 4096 * sms
+    return Tiling(
+        128 // shape.parts,
+        block_k=128 if block_m <= 64 else 64,
+        stages=3 if spans or block_m <= 64 else 4,
+        band=8 if all_channels * shape.inner > 8_000_000 else 1,
+        span=8 if spans else 1,
+    )

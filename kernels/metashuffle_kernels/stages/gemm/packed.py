@@ -5,7 +5,8 @@ rows]. Codes are read as the checkpoint stores them: a thread's 32-bit word deco
 fragments, if the rows' columns are in the order that `interleave` gives them.
 
 An SM holds two or more blocks, so that one decodes while another has the tensor cores. A tile's
-product is only as wide as its rows need, since the tensor cores' time grows with that width.
+product is only as wide as its rows need, since the tensor cores' time grows with that width. Where
+the inner dimension is short, a block takes a *span* of tiles, and its loads run on across them.
 """
 
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from metashuffle_kernels.compile_time import constants, linked
 from metashuffle_kernels.formats.base import Unpacking
 from metashuffle_kernels.formats.tiles import Place, stored_row
 from metashuffle_kernels.sizes import cdiv
-from metashuffle_kernels.stages.gemm.epilogue import channel_factor, finish
+from metashuffle_kernels.stages.gemm.epilogue import Outputs, channel_factor, finish
 from metashuffle_kernels.stages.gemm.gluon_names import barrier, copy_async
 from metashuffle_kernels.stages.gemm.grouped import Gemm, along, outputs, source_rows, write
 from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
@@ -35,19 +36,29 @@ class _Tile(NamedTuple):
     K: gl.constexpr
     STAGES: gl.constexpr
     BAND: gl.constexpr
+    SPAN: gl.constexpr
+    STEPS: gl.constexpr  # of one tile
     GROUP: gl.constexpr  # the weights that share their factors
     FACTORS: gl.constexpr
     EXPAND: gl.constexpr
     INTERLEAVE: gl.constexpr  # the output, for the next GEMM
 
 
+class _Ring(NamedTuple):
+    quads: gl.shared_memory_descriptor  # [STAGES, C, K/4] int16, of four codes each
+    rows: gl.shared_memory_descriptor  # [STAGES, M, K]
+    sources: gl.tensor  # [M, 1] pointers to those rows
+    live: gl.tensor  # [M, 1]
+
+
 def packed_gemm(g: Gemm, tiling: Tiling, unpacking: Unpacking, interleave_output: bool) -> Launch:
     """Activations are bfloat16, and the weights' channels are 16-byte aligned."""
     n, k = tiling.block_n, tiling.block_k
-    sizes = (n, n * g.w.PARTS.value, k, tiling.stages, tiling.band, min(unpacking.group, k))
+    sizes = (n, n * g.w.PARTS.value, k, tiling.stages, tiling.band, tiling.span)
+    steps = (cdiv(g.w.INNER.value, k), min(unpacking.group, k))
     decoder = (linked(unpacking.factors), linked(unpacking.expand))
-    tile = _Tile(*constants(*sizes), *decoder, *constants(interleave_output))
-    grid = (len(g.plan.tiles) * cdiv(g.w.CHANNELS.value, n),)
+    tile = _Tile._make(constants(*sizes, *steps) + decoder + constants(interleave_output))
+    grid = (len(g.plan.tiles) * cdiv(g.w.CHANNELS.value, n * tiling.span),)
     return Launch(_packed_gemm_kernel, grid, (g, tile), g.out)
 
 
@@ -67,95 +78,108 @@ def _swizzled(columns: int) -> gl.NVMMASharedLayout:
 def _packed_gemm_kernel(g: Gemm, tile: _Tile, CHAINED: gl.constexpr) -> None:
     wait_for_previous(CHAINED)
     release_next(CHAINED)
-    COLUMN_TILES: gl.constexpr = (g.w.CHANNELS + tile.N - 1) // tile.N
+    COLUMN_TILES: gl.constexpr = (g.w.CHANNELS - 1) // (tile.N * tile.SPAN) + 1
     work = load_work(g.plan, gl.program_id(0), gl.load(g.plan.counters), COLUMN_TILES, tile.BAND)
     M: gl.constexpr = g.plan.BLOCK_M
     for halvings in gl.static_range(3 if M > 32 else 1):
         fewest = 0 if halvings == 2 or M <= 32 else M >> (halvings + 1)
         if (work.rows > fewest) & (work.rows <= M >> halvings):
-            _store(g, tile, work, _multiply(g, tile, work, M >> halvings))
+            _multiply(g, tile, work, M >> halvings)
 
 
 @gluon.jit
-def _multiply(g: Gemm, tile: _Tile, work: Work, M: gl.constexpr) -> gl.tensor:
+def _multiply(g: Gemm, tile: _Tile, work: Work, M: gl.constexpr) -> None:
+    """The block's tiles. Their steps are numbered through, and step n has stage n % STAGES."""
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, M, 16])
     LEFT: gl.constexpr = gl.DotOperandLayout(0, SUMS, k_width=2)
-    QUADS: gl.constexpr = tile.K // 4
-    quads = gl.allocate_shared_memory(gl.int16, [tile.STAGES, tile.C, QUADS], _swizzled(QUADS))
-    rows = gl.allocate_shared_memory(gl.bfloat16, [tile.STAGES, M, tile.K], _swizzled(tile.K))
-    sources = _sources(g, tile, work, M)
+    ring = _new_ring(g, tile, work, M)
     for stage in gl.static_range(tile.STAGES - 1):
-        _fetch(g, tile, sources, quads.index(stage), rows.index(stage), stage * tile.K)
+        _fetch(g, tile, work, ring, stage)
+    # What the epilogue needs of the rows is requested now, at a register or two for all of them.
+    rows = outputs(g, work, gl.arange(0, M, gl.SliceLayout(1, _along_rows(1, 1))))
+    ahead = _factors(g, tile, work, 0)
 
-    sums, ahead = gl.zeros([tile.C, M], gl.float32, SUMS), _factors(g, tile, work, 0)
-    stage, free = gl.to_tensor(0), gl.to_tensor(tile.STAGES - 1)
-    for k in range(0, g.w.INNER, tile.K):
-        async_copy.wait_group(tile.STAGES - 2)
-        barrier()  # this stage has arrived for all threads, and all are done with the last one
-        codes = quads.index(stage).load(LEFT)
-        factors = _by_quad(ahead, codes, tile)
-        _fetch(
-            g, tile, sources, quads.index(free), rows.index(free), k + (tile.STAGES - 1) * tile.K
-        )
-        ahead = _factors(g, tile, work, k + tile.K)
-        weights = gl.convert_layout(_decode(tile, codes, factors), LEFT, assert_trivial=True)
-        sums = hopper.warpgroup_mma(weights, rows.index(stage).permute((1, 0)), sums)
-        stage, free = gl.where(stage == tile.STAGES - 1, 0, stage + 1), stage + 0
-    async_copy.wait_group(0)  # copies past the end write zeros, to memory that the epilogue reuses
-    barrier()
-    quads._keep_alive()
-    rows._keep_alive()
-    return sums
+    first = work.column_tile * tile.SPAN
+    tiles = 1 if tile.SPAN == 1 else gl.minimum(tile.SPAN, gl.cdiv(g.w.CHANNELS, tile.N) - first)
+    for nth in range(tiles):
+        sums = gl.zeros([tile.C, M], gl.float32, SUMS)
+        for step in range(nth * tile.STEPS, (nth + 1) * tile.STEPS):
+            async_copy.wait_group(tile.STAGES - 2)
+            barrier()  # the stage has arrived for all threads, and all are done with the last one
+            codes = ring.quads.index(step % tile.STAGES).load(LEFT)
+            factors = _by_quad(ahead, codes, tile)
+            _fetch(g, tile, work, ring, step + (tile.STAGES - 1))
+            ahead = _factors(g, tile, work, step + 1)
+            weights = gl.convert_layout(_decode(tile, codes, factors), LEFT, assert_trivial=True)
+            right = ring.rows.index(step % tile.STAGES).permute((1, 0))
+            sums = hopper.warpgroup_mma(weights, right, sums)
+        if tile.SPAN == 1:  # the epilogue can then have the ring's memory
+            _release(ring)
+        _store(g, tile, rows, (first + nth) * tile.N, sums)
+    if tile.SPAN > 1:
+        _release(ring)
 
 
 @gluon.jit
-def _channels(g: Gemm, tile: _Tile, work: Work, index: gl.tensor) -> gl.tuple:
-    """The part and channel at each `index` of a tile. Past the matrix's edge the last repeats."""
+def _new_ring(g: Gemm, tile: _Tile, work: Work, M: gl.constexpr) -> _Ring:
+    QUADS: gl.constexpr = tile.K // 4
+    lane = gl.arange(0, M, gl.SliceLayout(1, _along_rows(tile.K, 8)))
+    return _Ring(
+        gl.allocate_shared_memory(gl.int16, [tile.STAGES, tile.C, QUADS], _swizzled(QUADS)),
+        gl.allocate_shared_memory(gl.bfloat16, [tile.STAGES, M, tile.K], _swizzled(tile.K)),
+        row_pointers(g.a, source_rows(g, work, lane))[:, None],
+        (lane < work.rows)[:, None],
+    )
+
+
+@gluon.jit
+def _release(ring: _Ring) -> None:
+    """Copies past the end still write zeros, so the ring's memory is in use until they land."""
+    async_copy.wait_group(0)
+    barrier()
+    ring.quads._keep_alive()
+    ring.rows._keep_alive()
+
+
+@gluon.jit
+def _locate(g: Gemm, tile: _Tile, work: Work, step: gl.tensor, index: gl.tensor) -> gl.tuple:
+    """A step's part and channel at each `index` of its tile, and its first inner value.
+
+    Past the matrix's edge the last channel repeats. Past the span, that value is out of range.
+    """
+    nth = 0 if tile.SPAN == 1 else gl.minimum(step // tile.STEPS, tile.SPAN - 1)
     part, channel = 0, index
     if g.w.PARTS == 2:
         part, channel = index // 8 % 2, index // 16 * 8 + index % 8
-    return part, gl.minimum(channel + work.column_tile * tile.N, g.w.CHANNELS - 1)
+    channel += (work.column_tile * tile.SPAN + nth) * tile.N
+    return part, gl.minimum(channel, g.w.CHANNELS - 1), (step - nth * tile.STEPS) * tile.K
 
 
 @gluon.jit
-def _sources(g: Gemm, tile: _Tile, work: Work, M: gl.constexpr) -> gl.tuple:
-    """Where the tile's codes and rows start, as columns of pointers, and which rows exist."""
-    index = gl.arange(0, tile.C, gl.SliceLayout(1, _along_rows(tile.K // 4, 8)))[:, None]
-    part, channel = _channels(g, tile, work, index)
+def _fetch(g: Gemm, tile: _Tile, work: Work, ring: _Ring, step: gl.tensor) -> None:
+    """Start to fill a step's stage. Whatever lies outside the operands becomes zeros."""
+    COPY: gl.constexpr = _along_rows(tile.K // 4, 8)
+    index, stage = gl.arange(0, tile.C, gl.SliceLayout(1, COPY))[:, None], step % tile.STAGES
+    part, channel, k = _locate(g, tile, work, step, index)
     offset = work.expert.to(gl.int64) * (g.w.EXPERT_STRIDE // 2)
     offset += stored_row(g.w, part, channel).to(gl.int64) * (g.w.CHANNEL_STRIDE // 2)
-    codes = g.w.data.to(gl.pointer_type(gl.int16)) + offset
-    lane = gl.arange(0, M, gl.SliceLayout(1, _along_rows(tile.K, 8)))
-    rows = row_pointers(g.a, source_rows(g, work, lane))
-    return codes, rows[:, None], (lane < work.rows)[:, None]
-
-
-@gluon.jit
-def _fetch(
-    g: Gemm,
-    tile: _Tile,
-    sources: gl.tuple,
-    quads: gl.shared_memory_descriptor,
-    rows: gl.shared_memory_descriptor,
-    k: gl.tensor,
-) -> None:
-    """Start to fill a stage. Whatever lies outside the operands becomes zeros."""
-    codes, activations, live = sources
-    quad = gl.arange(0, tile.K // 4, gl.SliceLayout(0, codes.type.layout))[None, :] + k // 4
-    copy_async(quads, codes + quad, quad < g.w.INNER // 4, cache_modifier=".cg")
-    inner = gl.arange(0, tile.K, gl.SliceLayout(0, activations.type.layout))[None, :] + k
-    copy_async(rows, activations + inner, live & (inner < g.w.INNER), cache_modifier=".cg")
+    quad = gl.arange(0, tile.K // 4, gl.SliceLayout(0, COPY))[None, :] + k // 4
+    codes = g.w.data.to(gl.pointer_type(gl.int16)) + offset + quad
+    copy_async(ring.quads.index(stage), codes, quad < g.w.INNER // 4, cache_modifier=".cg")
+    inner = gl.arange(0, tile.K, gl.SliceLayout(0, ring.live.type.layout))[None, :] + k
+    inside = ring.live & (inner < g.w.INNER)
+    copy_async(ring.rows.index(stage), ring.sources + inner, inside, cache_modifier=".cg")
     async_copy.commit_group()
 
 
 @gluon.jit
-def _factors(g: Gemm, tile: _Tile, work: Work, k: gl.tensor) -> gl.tensor:
-    """Those of a stage, [C, groups], each loaded by one thread. Past the end the last repeat."""
+def _factors(g: Gemm, tile: _Tile, work: Work, step: gl.tensor) -> gl.tensor:
+    """Those of a step, [C, groups], each loaded by one thread. Past the end the last repeat."""
     GROUPS: gl.constexpr = tile.K // tile.GROUP
     LAYOUT: gl.constexpr = _along_rows(GROUPS, 1)
     index = gl.arange(0, tile.C, gl.SliceLayout(1, LAYOUT))[:, None]
+    part, channel, k = _locate(g, tile, work, step, index)
     inner = gl.arange(0, GROUPS, gl.SliceLayout(0, LAYOUT))[None, :] * tile.GROUP + k
-    part, channel = _channels(g, tile, work, index)
     at = Place(work.expert, part, channel, gl.minimum(inner, g.w.INNER - 1), None)
     return tile.FACTORS.value.function(g.w, at)
 
@@ -178,7 +202,7 @@ def _decode(tile: _Tile, codes: gl.tensor, factors: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _store(g: Gemm, tile: _Tile, work: Work, sums: gl.tensor) -> None:
+def _store(g: Gemm, tile: _Tile, rows: Outputs, column: gl.tensor, sums: gl.tensor) -> None:
     M: gl.constexpr = sums.shape[1]
     up = sums.permute(1, 0)
     if g.w.PARTS == 2:
@@ -186,16 +210,26 @@ def _store(g: Gemm, tile: _Tile, work: Work, sums: gl.tensor) -> None:
         gate, up = pairs.reshape(M, tile.N, 2).split()
     else:
         gate = up
-    column = work.column_tile * tile.N
-    at = outputs(g, work, gl.arange(0, M, gl.SliceLayout(1, up.type.layout)))
+    at = Outputs(rows.expert, None, None, _by_row(rows.by_row, up), _by_row(rows.weight, up))
     columns = column + gl.arange(0, tile.N, gl.SliceLayout(0, up.type.layout))
-    by_gate = along(channel_factor(g.w, work.expert, 0, columns), 1)
-    by_up = along(channel_factor(g.w, work.expert, g.w.PARTS - 1, columns), 1)
+    by_gate = along(channel_factor(g.w, rows.expert, 0, columns), 1)
+    by_up = along(channel_factor(g.w, rows.expert, g.w.PARTS - 1, columns), 1)
     values = finish(g, at, column, columns[None, :], (gate, by_gate), (up, by_up))
     if tile.INTERLEAVE:
         values = interleaved(values)
 
+    # Left to convert the layout itself, the compiler takes up to sixteen rounds of barriers.
     WIDE: gl.constexpr = _along_rows(tile.N, 8)
-    at = outputs(g, work, gl.arange(0, M, gl.SliceLayout(1, WIDE)))
-    columns = column + gl.arange(0, tile.N, gl.SliceLayout(0, WIDE))
-    write(g, at.rows, columns, gl.convert_layout(values, WIDE), at.live)
+    values = gl.allocate_shared_memory(gl.bfloat16, [M, tile.N], _swizzled(tile.N), values).load(
+        WIDE
+    )
+    targets = gl.convert_layout(gl.where(rows.live, rows.rows, -1), gl.SliceLayout(1, WIDE))
+    write(g, targets, column + gl.arange(0, tile.N, gl.SliceLayout(0, WIDE)), values, targets >= 0)
+
+
+@gluon.jit
+def _by_row(factor: gl.tensor, like: gl.tensor) -> gl.tensor:
+    if len(factor.shape) > 0:
+        ROWS: gl.constexpr = gl.SliceLayout(1, like.type.layout)
+        factor = gl.convert_layout(factor.reshape(like.shape[0]), ROWS)[:, None]
+    return factor
