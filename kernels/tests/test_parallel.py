@@ -16,6 +16,7 @@ from cases import (
     LLAMA4,
     assert_rows_close,
     capture,
+    random_4bit,
     random_weights,
     reference_experts,
     reference_moe,
@@ -130,6 +131,20 @@ def cancel_across_ranks(mode, provider):
 @pytest.mark.parametrize("provider", ["triton", pytest.param("torch", marks=cpu_only)])
 def test_float16_sums_of_ranks_do_not_overflow_and_have_no_gradient(world, provider, mode):
     world(2).run(cancel_across_ranks, mode, provider)
+
+
+def share_4_bit_experts():
+    torch.manual_seed(0)
+    whole, routing, rank = random_4bit(4, 64, 32, "int4-32z"), ms.Routing(2), dist.get_rank()
+    own = {name: t.chunk(2)[rank] for name, t in vars(whole).items() if torch.is_tensor(t)}
+    options = {"max_tokens": 5, "dtype": torch.bfloat16}
+    layer = ms.ExpertParallelLayer(replace(whole, **own), routing, groups(1)[0], **options)
+    x, logits = Model(experts=4, hidden=64).batch(5)
+    assert_rows_close(layer(x, logits), reference_moe(x, logits, whole, routing), "bf16")
+
+
+def test_4_bit_experts_on_two_ranks(world):
+    world(2).run(share_4_bit_experts)
 
 
 def overflow_one_call():
