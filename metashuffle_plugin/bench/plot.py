@@ -3,7 +3,7 @@
 import io
 import math
 
-from matplotlib import rc_context
+from matplotlib import rc, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -36,6 +36,7 @@ def draw(results: Results, output: Output) -> None:
     picture, form = io.BytesIO(), output.path.suffix.removeprefix(".")
     # Or a name with dollar signs would be a formula.
     with rc_context({"text.parse_math": False, "text.usetex": False}):
+        rc("axes.spines", top=False, right=False)
         figure = _meta(results) if results.suite == "meta" else _layers(results)
         figure.savefig(picture, format=form, dpi=140, metadata={"Creator": PLOT_MARK})
     output.write(picture.getvalue())
@@ -96,7 +97,6 @@ def _label(axes: Axes, title: str, tokens: list[int]) -> None:
     axes.set_title(title, fontsize=10.5)
     axes.set_xticks(range(len(tokens)), [f"{count:,}" for count in tokens], fontsize=9)
     axes.set_xlabel("tokens", color=_GREY)
-    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _meta(results: Results) -> Figure:
@@ -120,5 +120,4 @@ def _meta(results: Results) -> Figure:
         axes.tick_params(labelsize=8.5)
         axes.margins(x=0.25)
         axes.invert_yaxis()
-        axes.spines[["top", "right"]].set_visible(False)
     return figure

@@ -7,15 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
-from metashuffle_plugin.bench.results import (
-    INVARIANT,
-    OURS,
-    SHUFFLERS,
-    Cell,
-    Outcome,
-    Rate,
-    Results,
-)
+from metashuffle_plugin.bench.results import INVARIANT, OURS, SHUFFLERS, Cell, Rate, Results
 from metashuffle_plugin.plain_text import markdown_cell, markdown_code, markdown_line, printable
 
 _NONE = "-"
@@ -32,10 +24,6 @@ class Table(NamedTuple):
     rows: list[list[str]]
 
 
-def show(results: Results) -> None:
-    _show(results, _tables(results))
-
-
 def show_errors_and_times(results: Results) -> None:
     names = results.timed_layers()
     rows = [
@@ -43,13 +31,13 @@ def show_errors_and_times(results: Results) -> None:
         for cell in results.cells
     ]
     errors = Table("Error of the worst row, from float32", ["case", "T", *names], rows)
-    _show(results, [errors, _times(results)])
+    show(results, [errors, _times(results)])
 
 
-def _show(results: Results, tables: list[Table]) -> None:
+def show(results: Results, tables: list[Table] | None = None) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     print(printable(_heading(results)))
-    for title, header, rows in tables:
+    for title, header, rows in tables or _tables(results):
         table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for index, name in enumerate(map(printable, header)):
             table.add_column(name, justify="right" if index else "left", no_wrap=True)
@@ -105,12 +93,9 @@ def _times(results: Results) -> Table:
 
 
 def _memory(results: Results) -> Table:
-    def mebibytes(outcome: Outcome) -> str:
-        return _NONE if outcome.peak_bytes is None else f"{outcome.peak_bytes / 2**20:,.2f}"
-
     names = results.timed_layers()
     rows = [
-        [*_where(cell), *(mebibytes(cell.outcomes[name]) for name in names)]
+        _where(cell) + [_number(cell.outcomes[name].peak_bytes, ",.2f", 2**20) for name in names]
         for cell in results.cells
         if cell.outcomes[OURS].peak_bytes is not None
     ]
@@ -212,5 +197,5 @@ def _us(value: float | None) -> str:
     return _number(value, ".1f" if value and value < 100 else ",.0f")
 
 
-def _number(value: float | None, form: str) -> str:
-    return _NONE if value is None else format(value, form)
+def _number(value: float | None, form: str, unit: int = 1) -> str:
+    return _NONE if value is None else format(value / unit, form)

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -61,7 +61,8 @@ class Rotation:
     def time(self, repeats: int, before: Call | None = None) -> list[float]:
         """Microseconds per call in each of `repeats` replays. `before` runs untimed."""
         if self._device.type != "cuda":
-            return [self._wall_us() / len(self._calls) for _ in range(repeats)]
+            seconds = timeit.repeat(self._replay, repeat=repeats, number=1)
+            return [1e6 * each / len(self._calls) for each in seconds]
         spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
         self._replay()  # Lets the host get ahead of the GPU.
         for start, end in spans:
@@ -84,11 +85,6 @@ class Rotation:
             self._outputs = [call() for call in self._calls]
         else:
             self._graph.replay()
-
-    def _wall_us(self) -> float:
-        start = time.perf_counter()
-        self._replay()
-        return 1e6 * (time.perf_counter() - start)
 
 
 def compare(

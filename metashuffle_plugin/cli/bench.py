@@ -102,7 +102,6 @@ def bench(
             else:
                 names = None if peers is None else [name.strip() for name in peers.split(",")]
                 results = runner.layers(chosen, counts, notes + reading, names)
-        if saved is not None:
             drawn = drawn or _default_plot(saved)
         if drawn is not None:
             from metashuffle_plugin.bench.plot import draw

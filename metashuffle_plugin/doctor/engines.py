@@ -3,12 +3,13 @@
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from importlib import metadata
 from typing import NamedTuple
 
 from metashuffle_plugin.doctor.finding import Finding
-from metashuffle_plugin.doctor.system import installed, series
-from metashuffle_plugin.hosts.engines import NAME, SGLANG, VLLM
+from metashuffle_plugin.doctor.system import series
+from metashuffle_plugin.hosts.engines import NAME, SGLANG, VLLM, installed
 
 _TIMEOUT_SECONDS = 180
 
@@ -18,7 +19,7 @@ class Engine(NamedTuple):
 
     Attributes:
         name: in lower case, also its name on PyPI and that of our extra.
-        supported: the first series that we support, and the first after it that we do not.
+        refuses: whether we refuse a release of it.
         usage: how a user selects us.
         probe: a program that fails unless the host takes our name.
         group: the entry points from which it loads plugins.
@@ -26,16 +27,11 @@ class Engine(NamedTuple):
     """
 
     name: str
-    supported: tuple[tuple[int, ...], tuple[int, ...]]
+    refuses: Callable[[str], object]
     usage: str
     probe: str
     group: str | None = None
     allow_list: str | None = None
-
-
-def _only(version: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    major, minor = series(version)
-    return (major, minor), (major, minor + 1)
 
 
 _VLLM_PROBE = f"""
@@ -56,7 +52,7 @@ raise SystemExit(None if {NAME!r} in names else "its MoE runners do not include 
 ENGINES = (
     Engine(
         name="vLLM",
-        supported=_only(VLLM.series),
+        refuses=VLLM.refusal,
         usage=f"--moe-backend {NAME}",
         probe=_VLLM_PROBE,
         group="vllm.general_plugins",
@@ -64,7 +60,7 @@ ENGINES = (
     ),
     Engine(
         name="SGLang",
-        supported=_only(SGLANG.series),
+        refuses=SGLANG.refusal,
         usage=f"--moe-runner-backend {NAME}",
         probe=_SGLANG_PROBE,
         group="sglang.srt.plugins",
@@ -72,7 +68,7 @@ ENGINES = (
     ),
     Engine(
         name="Transformers",
-        supported=((5, 19), (6, 0)),
+        refuses=lambda version: not (5, 19) <= series(version) < (6, 0),
         usage=f'register(), then experts_implementation="{NAME}"',
         probe="from metashuffle_plugin.transformers import register; register()",
     ),
@@ -83,8 +79,7 @@ def examine(engine: Engine) -> Finding:
     install = f"pip install 'metashuffle[{engine.name.lower()}]'"
     if (version := installed(engine.name.lower())) is None:
         return Finding(engine.name, "absent", "not installed", install)
-    first, beyond = engine.supported
-    if not first <= series(version) < beyond:
+    if engine.refuses(version):
         # Transformers comes with either engine, which may need another release than we do.
         detail = f"{version} is not supported"
         return Finding(engine.name, "problem" if engine.group else "absent", detail, install)

@@ -1,8 +1,16 @@
-"""Our name in every host, and the releases of the engines that we attach to."""
+"""Our name in every host, the engines' releases that we attach to, and those installed."""
 
+from importlib import metadata
 from typing import NamedTuple
 
 NAME = "metashuffle"
+
+
+def installed(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 class Engine(NamedTuple):

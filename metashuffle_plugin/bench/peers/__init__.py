@@ -22,9 +22,8 @@ from metashuffle_plugin.input_error import InputError
 def ours(
     case: Case, weights: ms.ExpertWeights, batch_invariant: bool = False, force: str = ""
 ) -> BoundLayer:
-    spec = Spec(
-        routing(case), torch.bfloat16, ms.Activation(case.activation), False, batch_invariant
-    )
+    activation = ms.Activation(case.activation)
+    spec = Spec(routing(case), torch.bfloat16, activation, batch_invariant=batch_invariant)
     spec = replace(spec, force=force, provider="triton") if force else spec
     return BoundLayer(spec, Parameters(weights), spec.dtype)
 
