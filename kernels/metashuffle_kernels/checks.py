@@ -89,8 +89,9 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _check_plain(name: str, tensor: torch.Tensor) -> None:
     """A subclass that dispatches for itself reports a dtype and an address that hold no values."""
-    dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if dispatches and not is_fake(tensor):
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not is_fake(
+        tensor
+    ):
         raise TypeError(
             f"{name} is a {type(tensor).__name__}, whose values the kernels cannot read; pass a "
             "plain tensor, dequantised or local to this rank"

@@ -94,6 +94,8 @@ class Activation:
         check_choice("activation", self.name, ACTIVATIONS)
         if self.limit is not None:
             _check_positive("limit", self.limit)
+            if not self.gated:
+                raise ValueError(f"limit goes with a gate, and {self.name!r} has no gate")
         _check_finite("beta", self.beta)
         caps = [name for name in ("gate_cap", "up_cap") if getattr(self, name) is not None]
         for name in ("alpha", *caps):

@@ -44,8 +44,9 @@ class Prepared:
     def __init__(self, spec: Spec, parameters: Parameters, router_dtype: torch.dtype) -> None:
         shared = parameters.shared_expert
         self._form, self._out_dtype = parameters.form(), spec.out_dtype
-        routed = replace(spec, partial=spec.partial or shared is not None)
-        self.problem = describe(routed, parameters)
+        self.problem = describe(
+            replace(spec, partial=spec.partial or shared is not None), parameters
+        )
         self._shared = None if shared is None else prepare_shared(spec, shared, parameters.weights)
         self.provider = providers.prepare(self.problem, self._example(parameters, router_dtype))
 

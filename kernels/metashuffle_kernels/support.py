@@ -4,6 +4,7 @@ import torch
 
 from metashuffle_kernels import formats, providers
 from metashuffle_kernels.checks import check_choice, check_int
+from metashuffle_kernels.limits import MAX_EXPERTS
 from metashuffle_kernels.options import Activation, Routing
 from metashuffle_kernels.problem import Problem, Spec
 
@@ -27,6 +28,8 @@ def refusal(
 ) -> str | None:
     """Why no provider can serve this layer, or None if one can. `experts` counts all ranks."""
     try:
+        check_int("the number of experts", experts, 1, MAX_EXPERTS)
+        check_int("top_k", top_k, 1, experts)
         kind = formats.find(format, weight_dtype)
         if weight_dtype == dtype and dtype not in kind.STORED:
             weight_dtype = kind.STORED[0]  # the host quantises them once they are loaded
@@ -40,7 +43,6 @@ def refusal(
             static_intermediate=static_scales,
             biased=biased,
         )
-        check_int("top_k", top_k, 1, experts)
         providers.candidates(problem)
     except (TypeError, ValueError) as error:
         return str(error)

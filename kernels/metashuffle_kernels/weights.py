@@ -13,7 +13,6 @@ from metashuffle_kernels.checks import (
     check_int,
     check_tensor,
     check_type,
-    flat_values,
 )
 from metashuffle_kernels.formats.base import Format, Projection
 from metashuffle_kernels.limits import FLOAT_DTYPES, FP8, MAX_EXPERTS
@@ -173,7 +172,10 @@ def format_of(weights: ExpertWeights) -> Format:
         if getattr(weights, name) is not None and name not in _IN_EVERY_FORMAT + kind.TAKES:
             raise ValueError(f"{name} goes with another format than these {w2.dtype} weights")
     for name in ("input_scale", "intermediate_scale"):
-        flat_values(name, getattr(weights, name), (torch.float32,), w2.device)
+        if (scale := getattr(weights, name)) is not None:
+            check_tensor(name, scale, None, (torch.float32,), w2.device)
+            if scale.numel() != 1:
+                raise ValueError(f"{name} must hold one value, got shape {list(scale.shape)}")
     for name, data, _, bias, *_ in (both := projections(weights)):
         check_dense_rows(name, data)
         if bias is not None:

@@ -46,7 +46,7 @@ BAD_VALUES = {
     "scaling_factor must be positive, got nan": lambda: ms.Routing(1, scaling_factor=torch.nan),
     r"correction_bias must have shape \[4\]": lambda: moe(correction_bias=randn(5)),
     r"w2_bias must have shape \[4, 64\]": lambda: ms.ExpertWeights(W.w13, W.w2, w2_bias=randn(64)),
-    "limit does not go with 'relu2'": lambda: ms.Activation("relu2", limit=7),
+    "'relu2' has no gate": lambda: ms.Activation("relu2", limit=7),
     "scoring.*'tanh'": lambda: ms.Routing(1, "tanh"),
     "limit must be positive.*-1": lambda: ms.Activation(limit=-1),
     r"w13.*\[4, 64, 64\], got \[4, 32, 64\]": lambda: ms.ExpertWeights(W.w13[:, :32], W.w2),

@@ -1,16 +1,8 @@
-"""Our name in every host, the engines' releases that we attach to, and those installed."""
+"""Our name in every host, and the releases of the engines that we attach to."""
 
-from importlib import metadata
 from typing import NamedTuple
 
 NAME = "metashuffle"
-
-
-def installed(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 class Engine(NamedTuple):

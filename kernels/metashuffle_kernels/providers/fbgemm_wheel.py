@@ -1,10 +1,10 @@
 """Every touch of the `fbgemm-gpu-genai` wheel that is not a call of one of its kernels."""
 
 import importlib
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -33,7 +33,8 @@ def kernels() -> Any:
         raise ImportError(f"{_WHEEL} does not load ({error}); reinstall it") from error
 
 
-def brief_autotuning(fp8: bool) -> AbstractContextManager[object]:
+@contextmanager
+def brief_autotuning(fp8: bool) -> Iterator[None]:
     """Let the GEMM's autotuner try four tile shapes at most. Its whole list would take minutes."""
     gemms = importlib.import_module("fbgemm_gpu.experimental.gemm.triton_gemm.grouped_gemm")
     tuner = gemms._fbgemm_grouped_gemm_fp8_rowwise if fp8 else gemms._fbgemm_grouped_gemm
@@ -48,4 +49,8 @@ def brief_autotuning(fp8: bool) -> AbstractContextManager[object]:
             and config.num_stages == 3
         ]
 
-    return patch.object(tuner, "early_config_prune", shortlist)
+    tuner.early_config_prune = shortlist
+    try:
+        yield
+    finally:
+        tuner.early_config_prune = prune

@@ -70,11 +70,12 @@ class PortableProvider(Provider):
 
     def _largest_workspace(self, tokens: int) -> int:
         """A smaller batch can need more, under another choice, so take the most of any."""
-        groups = (0, 32) if self.problem.quantizes and not self.problem.spec.force else (0,)
         return max(
             paths.workspace_bytes(self.problem, self._choice(size, group), min(size, tokens))
             for size in tuning.buckets(tokens)
-            for group in groups
+            for group in (
+                (0, 32) if self.problem.quantizes and not self.problem.spec.force else (0,)
+            )
         )
 
 
