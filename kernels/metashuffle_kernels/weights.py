@@ -36,7 +36,7 @@ class ExpertWeights:
         gated: False if there is no gate. Read F for 2F throughout.
         w13_bias, w2_bias: [E, 2F] and [E, D], float, added to the two projections.
         format: the name of the weights' format, where their dtype does not tell.
-        w13_zero, w2_zero, w13_global_scale, w2_global_scale: see `from_4bit`.
+        w13_zero, w2_zero, w13_global_scale, w2_global_scale, w13_g_idx, w2_g_idx: see `from_4bit`.
     """
 
     w13: torch.Tensor
@@ -55,6 +55,8 @@ class ExpertWeights:
     w2_zero: torch.Tensor | None = None
     w13_global_scale: torch.Tensor | None = None
     w2_global_scale: torch.Tensor | None = None
+    w13_g_idx: torch.Tensor | None = None
+    w2_g_idx: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
         if not torch.compiler.is_compiling():  # a compiled call checks them when it runs
@@ -75,21 +77,24 @@ class ExpertWeights:
         w2_global_scale: torch.Tensor | None = None,
         w13_bias: torch.Tensor | None = None,
         w2_bias: torch.Tensor | None = None,
+        w13_g_idx: torch.Tensor | None = None,
+        w2_g_idx: torch.Tensor | None = None,
     ) -> "ExpertWeights":
         """Weights of two codes to a byte, the low nibble first. They too are read in place.
 
         This looks at the scales' values, and so waits for the GPU.
 
         Args:
-            format: "mxfp4", "nvfp4" or "int4".
+            format: "mxfp4", "nvfp4", "int4" or "int4_act_order".
             w13, w2: uint8, [E, 2F, D/2] and [E, D, F/2]. Without a gate, w13 is [E, F, D/2].
             w13_scale, w2_scale: one for each group of a row: uint8 exponents for 32 weights in
                 MXFP4, float8_e4m3fn for 16 in NVFP4, and in INT4 bfloat16 or float16 for 32, 64,
                 128 or all.
             w13_zero, w2_zero: INT4's zero points, uint8 in the scales' shape; by default 8.
             w13_global_scale, w2_global_scale: NVFP4's, float32 [E], or [E, 2] for gate and up.
+            w13_g_idx, w2_g_idx: with act-order, each column's group: int32 [E, D] and [E, F].
         """
-        check_choice("format", format, ("mxfp4", "nvfp4", "int4"))
+        check_choice("format", format, ("mxfp4", "nvfp4", "int4", "int4_act_order"))
         check_tensor("w13", w13, ("E", "2F", "D/2"), (torch.uint8,))
         check_tensor("w2", w2, ("E", "D", "F/2"), (torch.uint8,))
         weights = cls(
@@ -102,6 +107,8 @@ class ExpertWeights:
             w2_zero=w2_zero,
             w13_global_scale=w13_global_scale,
             w2_global_scale=w2_global_scale,
+            w13_g_idx=w13_g_idx,
+            w2_g_idx=w2_g_idx,
         )
         for projection in projections(weights):
             _check_values(projection)
@@ -133,7 +140,7 @@ def projections(w: ExpertWeights) -> tuple[Projection, Projection]:
         w.w13_global_scale,
     )
     down = (w.w2, w.w2_scale, w.w2_bias, w.intermediate_scale, 1, w.w2_zero, w.w2_global_scale)
-    return Projection("w13", *up), Projection("w2", *down)
+    return Projection("w13", *up, w.w13_g_idx), Projection("w2", *down, w.w2_g_idx)
 
 
 def _check_values(p: Projection) -> None:
@@ -150,6 +157,13 @@ def _check_values(p: Projection) -> None:
             )
     if p.zero is not None and (highest := int(p.zero.max())) > 15:
         raise ValueError(f"{p.name}_zero must be from 0 to 15, one to a byte; got {highest}")
+    if p.g_idx is not None and p.scale is not None:
+        (lowest, highest), groups = map(int, p.g_idx.aminmax()), p.scale.shape[2]
+        if lowest < 0 or highest >= groups:
+            raise ValueError(
+                f"{p.name}_g_idx runs from {lowest} to {highest}, but {p.name}_scale has groups 0 "
+                f"to {groups - 1}; load every index, and give each rank the scales of all groups"
+            )
 
 
 def format_of(weights: ExpertWeights) -> Format:

@@ -18,6 +18,7 @@ class Projection(NamedTuple):
     parts: int  # 2 for gate and up, in that order
     zero: torch.Tensor | None = None
     global_scale: torch.Tensor | None = None
+    g_idx: torch.Tensor | None = None  # [E, inner], the group of each column
 
 
 class Unpacking(NamedTuple):
@@ -72,6 +73,10 @@ class Format(ABC):
 
     def table(self, projection: Projection) -> torch.Tensor | None:
         """What `tiles.table_entry` reads for the decoder: [E, parts·channels, groups]."""
+        return None
+
+    def lookup(self, projection: Projection) -> tuple[Any, ...] | None:
+        """Whatever else the decoder reads, as a record of the format's own."""
         return None
 
     def unpacking(self) -> Unpacking | None:

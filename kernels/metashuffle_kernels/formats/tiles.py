@@ -1,6 +1,6 @@
 """Weights as the kernels see them: the one place that knows where a weight and its scale are."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -18,6 +18,7 @@ class Weights(NamedTuple):
     scale: torch.Tensor | None  # see Format.sum_scale
     bias: torch.Tensor | None
     table: torch.Tensor | None  # see Format.table
+    lookup: Any  # see Format.lookup
     DECODE: tl.constexpr
     PACKING: tl.constexpr
     PARTS: tl.constexpr
@@ -50,7 +51,7 @@ class Place(NamedTuple):
 def as_weights(format: Format, projection: Projection) -> Weights:
     data, parts, bias = projection.data, projection.parts, projection.bias
     scale, block = format.sum_scale(projection), format.block(projection)
-    table = format.table(projection)
+    table, lookup = format.table(projection), format.lookup(projection)
     channels, inner = data.shape[1] // parts, data.shape[2] * format.PACKING
     by_expert, by_channel, by_inner = (0, 0, 0) if scale is None else (*scale.stride(), 0, 0)[:3]
     by_part = cdiv(channels, block[0] or channels) * by_channel
@@ -59,7 +60,7 @@ def as_weights(format: Format, projection: Projection) -> Weights:
         *(*block, by_expert, by_part, by_channel, by_inner, 0 if bias is None else bias.stride(0)),
         *((0, 0, 0) if table is None else (inner // table.shape[2], *table.stride()[:2])),
     )
-    return Weights(data, scale, bias, table, linked(format.decode), *layout)
+    return Weights(data, scale, bias, table, lookup, linked(format.decode), *layout)
 
 
 @triton.jit
