@@ -12,6 +12,7 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
+import quantized_checkpoints as packed
 import torch
 from safetensors.torch import save_file
 
@@ -23,11 +24,13 @@ DEEPSEEK_SCALING = 2.5
 
 @dataclass(frozen=True)
 class Model:
-    """`family` is "llama4", "qwen3", "mixtral", "deepseek" or "glm".
+    """`family` is "llama4", "qwen3", "mixtral", "deepseek", "glm" or "gpt_oss".
 
     `precision` is that of the routed experts; all else stays in BF16, as in Llama 4 Maverick:
     "bf16", "channel" (compressed-tensors FP8), "block" (native FP8), or "static" and "modelopt"
-    (per-tensor FP8 with static activation scales, native and from ModelOpt).
+    (per-tensor FP8 with static activation scales, native and from ModelOpt). Or it is one of
+    `quantized_checkpoints.PACKINGS`; or several of compressed-tensors' there, joined by "+", which
+    the layers take in turn.
     """
 
     family: str
@@ -44,6 +47,14 @@ class Model:
     attention_chunk: int | None = 8192  # Llama 4 only. With None, vLLM can capture full graphs.
     seed: int = 0
     draft: bool = False  # GLM only: one more layer, for multi-token prediction.
+
+    def precision_of(self, layer: int) -> str:
+        precisions = self.precision.split("+")
+        return precisions[layer % len(precisions)]
+
+    @property
+    def head_dim(self) -> int:
+        return 64 if self.family == "gpt_oss" else HEAD_DIM
 
     @property
     def has_shared_expert(self) -> bool:
@@ -128,6 +139,21 @@ def expert_weights(
     )
 
 
+def stored_weights(model: Model, layer: int) -> tuple[torch.Tensor, ...]:
+    """The same, after the rounding of a weight-only format."""
+    precision, matrices = model.precision_of(layer), expert_weights(model, layer)
+    if precision not in packed.PACKINGS:
+        return matrices
+    return tuple(packed.pack(precision, matrix)[1] for matrix in matrices)
+
+
+def expert_biases(model: Model, layer: int) -> tuple[torch.Tensor, ...]:
+    """gpt-oss's: gate [E, F], up [E, F] and down [E, D], in BF16."""
+    rows = {"gate": model.width, "up": model.width, "down": model.hidden}
+    keys = {f"{layer}.{name}.bias": (model.experts, count) for name, count in rows.items()}
+    return tuple(0.3 * _normal(model, *key, "cpu").bfloat16() for key in keys.items())
+
+
 def _family_config(model: Model) -> dict:
     if model.family == "llama4":
         return {
@@ -154,6 +180,19 @@ def _family_config(model: Model) -> dict:
             "model_type": "mixtral",
             "head_dim": HEAD_DIM,
             "num_local_experts": model.experts,
+        }
+    if model.family == "gpt_oss":
+        yarn = {"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0}
+        return {
+            "architectures": ["GptOssForCausalLM"],
+            "model_type": "gpt_oss",
+            "head_dim": model.head_dim,
+            "num_local_experts": model.experts,
+            "sliding_window": 128,
+            "swiglu_limit": 7.0,
+            "max_position_embeddings": 131072,
+            "rope_theta": 150000,
+            "rope_scaling": yarn | {"original_max_position_embeddings": 4096, "truncate": False},
         }
     grouped = {
         "n_routed_experts": model.experts,
@@ -190,6 +229,17 @@ def _quantization_config(model: Model) -> dict:
         for layer in range(model.layers)
         for name in _dense_shapes(model) | _shared_names(model)
     ]
+    if model.precision_of(0) in packed.PACKINGS:
+        config = packed.quantization_config(model.precision_of(0), unquantized)
+        if "+" in model.precision:
+            config["format"] = "mixed-precision"
+            config["config_groups"] = {
+                f"group_{i}": packed.config_group(
+                    model.precision_of(i), [f"re:{model.block_name(i)}.experts"]
+                )
+                for i in range(model.layers)
+            }
+        return config
     if model.precision == "channel":
         fp8 = {"type": "float", "num_bits": 8, "symmetric": True}
         scheme = {
@@ -220,7 +270,7 @@ def _block(model: Model) -> str:
 
 def _dense_shapes(model: Model) -> dict[str, tuple[int, int]]:
     """The attention's and the router's matrices, by their name within a layer."""
-    hidden, heads, kv_size = model.hidden, model.heads, model.kv_heads * HEAD_DIM
+    hidden, heads, kv_size = model.hidden, model.heads, model.kv_heads * model.head_dim
     if model.family == "deepseek":  # Latent attention, in DeepSeek-V3's sizes.
         attention = {
             "q_proj": (heads * (HEAD_DIM + 64), hidden),
@@ -229,12 +279,12 @@ def _dense_shapes(model: Model) -> dict[str, tuple[int, int]]:
         }
     else:
         attention = {
-            "q_proj": (heads * HEAD_DIM, hidden),
+            "q_proj": (heads * model.head_dim, hidden),
             "k_proj": (kv_size, hidden),
             "v_proj": (kv_size, hidden),
         }
-    attention["o_proj"] = (hidden, heads * HEAD_DIM)
-    router = "router" if model.family == "llama4" else "gate"
+    attention["o_proj"] = (hidden, heads * model.head_dim)
+    router = "router" if model.family in ("llama4", "gpt_oss") else "gate"
     shapes = {f"self_attn.{name}": shape for name, shape in attention.items()}
     return shapes | {f"{_block(model)}.{router}": (model.experts, hidden)}
 
@@ -268,6 +318,11 @@ def _dense_tensors(model: Model, layer: int, device: str) -> dict[str, torch.Ten
         norms["self_attn.kv_a_layernorm"] = 512
     tensors |= {name: torch.ones(size) for name, size in norms.items()}
     named = {f"model.layers.{layer}.{name}.weight": t.bfloat16() for name, t in tensors.items()}
+    if model.family == "gpt_oss":
+        sizes = {f"{name}.bias": rows for name, (rows, _) in _dense_shapes(model).items()}
+        for name, size in (sizes | {"self_attn.sinks": model.heads}).items():
+            values = 0.1 * _normal(model, f"{layer}.{name}", (size,), device)
+            named[f"model.layers.{layer}.{name}"] = values.bfloat16()
     if model.routes_like_deepseek:
         bias = 0.1 * _normal(model, f"{layer}.bias", (model.experts,), device)
         named[f"{model.block_name(layer)}.gate.e_score_correction_bias"] = bias
@@ -295,19 +350,28 @@ def _draft_tensors(model: Model, device: str) -> dict[str, torch.Tensor]:
 def _routed_tensors(
     model: Model, layer: int, matrices: tuple[torch.Tensor, ...]
 ) -> dict[str, torch.Tensor]:
-    tensors = {}
     # The largest values that a static scale must cover: of the input, and of the activation.
-    for name, matrix, largest in zip(_projections(model), matrices, (8.0, 8.0, 64.0), strict=True):
-        for suffix, stacked in quantize(matrix, model.precision, largest).items():
-            for expert, tensor in enumerate(stacked.cpu()):
-                tensors[f"{model.block_name(layer)}.experts.{expert}.{name}.{suffix}"] = tensor
-    return tensors
+    pairs = zip(matrices, (8.0, 8.0, 64.0), strict=True)
+    three = [quantize(matrix, model.precision_of(layer), largest) for matrix, largest in pairs]
+    prefix = f"{model.block_name(layer)}.experts"
+    if model.family == "gpt_oss":
+        for tensors, bias in zip(three, expert_biases(model, layer), strict=True):
+            tensors["bias"] = bias
+        return {f"{prefix}.{name}": t for name, t in packed.gpt_oss_tensors(*three).items()}
+    return {
+        f"{prefix}.{expert}.{name}.{suffix}": tensor
+        for name, tensors in zip(_projections(model), three, strict=True)
+        for suffix, stacked in tensors.items()
+        for expert, tensor in enumerate(stacked.cpu())
+    }
 
 
 def quantize(matrix: torch.Tensor, precision: str, largest: float) -> dict[str, torch.Tensor]:
     """The checkpoint's tensors for one projection, each with E as its first dimension."""
     if precision == "bf16":
         return {"weight": matrix}
+    if precision in packed.PACKINGS:
+        return packed.pack(precision, matrix)[0]
     count, rows, inner = matrix.shape
     magnitude = matrix.float().abs()
     if precision == "block":
