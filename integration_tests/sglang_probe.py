@@ -12,6 +12,7 @@ import triton
 import wrapt
 from vllm_probe import Probe
 
+from metashuffle_plugin.hosts.engines import SGLANG
 from metashuffle_plugin.hosts.guard import guard
 
 FOLDER_VARIABLE = "METASHUFFLE_PROBE_FOLDER"
@@ -64,18 +65,14 @@ def register() -> None:
     allow_plain_cpu()
     probe, folder = SchedulerProbe(), Path(os.environ[FOLDER_VARIABLE])
 
-    def answer_first(flush_cache):
-        def guarded(scheduler, *args, **kwargs):
-            if (call := folder / "call.json").exists():
-                method, arguments = json.loads(call.read_text())
-                call.unlink()
-                probe.get_model = lambda: scheduler.tp_worker.model_runner.model
-                worker = scheduler.draft_worker
-                probe.get_draft_model = lambda: worker.draft_worker.draft_runner.model
-                (folder / "answer.json").write_text(json.dumps(getattr(probe, method)(*arguments)))
-            return flush_cache(scheduler, *args, **kwargs)
+    def answer_first(flush_cache, scheduler, *args, **kwargs):
+        if (call := folder / "call.json").exists():
+            method, arguments = json.loads(call.read_text())
+            call.unlink()
+            probe.get_model = lambda: scheduler.tp_worker.model_runner.model
+            worker = scheduler.draft_worker
+            probe.get_draft_model = lambda: worker.draft_worker.draft_runner.model
+            (folder / "answer.json").write_text(json.dumps(getattr(probe, method)(*arguments)))
+        return flush_cache(scheduler, *args, **kwargs)
 
-        return guarded
-
-    module = "sglang.srt.managers.scheduler"
-    guard(module, "Scheduler.flush_cache", answer_first, engine="SGLang", fix="update the probe")
+    guard(SGLANG, "sglang.srt.managers.scheduler", "Scheduler.flush_cache", answer_first)

@@ -1,15 +1,14 @@
 """The card, the software, and the measured rates from which floors follow."""
 
-import contextlib
 import platform
 import statistics
-from importlib import metadata
 
 import torch
 
 from metashuffle_plugin.bench.operands import Source
 from metashuffle_plugin.bench.results import Rate
 from metashuffle_plugin.bench.timing import Call, Rotation
+from metashuffle_plugin.hosts.engines import installed
 from metashuffle_plugin.input_error import InputError
 
 _PACKAGES = ("metashuffle", "torch", "triton", "vllm", "fbgemm-gpu-genai")
@@ -28,11 +27,8 @@ def card(device: torch.device) -> str:
 
 
 def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    return found | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
+    found = {"python": platform.python_version()} | {name: installed(name) for name in _PACKAGES}
+    return {name: value for name, value in (found | {"cuda": torch.version.cuda}).items() if value}
 
 
 def measure_rates(device: torch.device) -> dict[Rate, float]:

@@ -8,8 +8,8 @@ from importlib import metadata
 from typing import NamedTuple
 
 from metashuffle_plugin.doctor.finding import Finding
-from metashuffle_plugin.doctor.system import installed, series
-from metashuffle_plugin.hosts.engines import NAME, SGLANG, VLLM
+from metashuffle_plugin.doctor.system import series
+from metashuffle_plugin.hosts.engines import NAME, SGLANG, VLLM, installed
 
 _TIMEOUT_SECONDS = 180
 

@@ -5,19 +5,12 @@ import os
 import platform
 import re
 import shutil
-from importlib import metadata
 
 from metashuffle_plugin.doctor.finding import Finding
+from metashuffle_plugin.hosts.engines import installed
 from metashuffle_plugin.plain_text import one_line
 
 _OLDEST = {"torch": (2, 11), "triton": (3, 6)}
-
-
-def installed(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def series(version: str) -> tuple[int, ...]:

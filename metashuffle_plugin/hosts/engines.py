@@ -1,8 +1,13 @@
-"""Our name in every host, and the releases of the engines that we attach to."""
+"""Our name in every host, the releases of the engines that we attach to, and those installed."""
 
+from importlib import metadata
 from typing import NamedTuple
 
 NAME = "metashuffle"
+
+
+def installed(distribution: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=distribution)), None)
 
 
 class Engine(NamedTuple):

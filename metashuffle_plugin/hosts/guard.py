@@ -9,15 +9,13 @@ from typing import Any
 
 import wrapt
 
-from metashuffle_plugin.hosts.engines import NAME
+from metashuffle_plugin.hosts.engines import NAME, Engine
 
 logger = logging.getLogger(__name__)
 
 
-def guard(
-    module_name: str, path: str, wrap: Callable[[Any], Any], *, engine: str, fix: str
-) -> None:
-    """Replace `path` in a module by `wrap(original)`, as soon as the host has imported that module.
+def guard(engine: Engine, module_name: str, path: str, hook: Callable[..., Any]) -> None:
+    """Send the calls of `path` in a module to `hook(original, ...)`, once the host has imported it.
 
     Never raises. A failure is explained to those who asked for us, and to no one else.
     """
@@ -28,8 +26,10 @@ def guard(
         try:
             owner = functools.reduce(getattr, parents, module)
             original = getattr(owner, attribute)
-            setattr(owner, attribute, functools.wraps(original)(wrap(original)))
+            guarded = functools.wraps(original)(lambda *args, **kw: hook(original, *args, **kw))
+            setattr(owner, attribute, guarded)
         except Exception as error:
             asked = any(argument.lower().split("=")[-1] == NAME for argument in sys.argv[1:])
             level = logging.ERROR if asked else logging.DEBUG
-            logger.log(level, "MetaShuffle cannot attach to %s (%s): %s.", engine, error, fix)
+            message = "MetaShuffle cannot attach to %s (%s): %s."
+            logger.log(level, message, engine.name, error, engine.install_fix)

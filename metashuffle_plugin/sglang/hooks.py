@@ -15,7 +15,7 @@ from metashuffle_plugin.hosts.guard import guard
 from metashuffle_plugin.sglang.selection import TARGET, selected, selections, serves_draft
 
 # Either of the first two guards alone puts every layer on our experts.
-_guard = functools.partial(guard, engine=SGLANG.name, fix=SGLANG.install_fix)
+_guard = functools.partial(guard, SGLANG)
 
 
 @functools.cache
@@ -59,40 +59,30 @@ def _check_draft_after(server_args: Any, step: Callable[[Any], None]) -> None:
         arguments.check_draft(server_args)
 
 
-def _adopt_layers(initialize: Callable[..., None]) -> Callable[..., None]:
-    def guarded(layer: Any, *args: Any, **kwargs: Any) -> None:
-        initialize(layer, *args, **kwargs)
-        if selected(draft=getattr(layer, "is_draft", False)):
-            from metashuffle_plugin.sglang.construction import adopt
+def _adopt_layers(initialize: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+    initialize(layer, *args, **kwargs)
+    if selected(draft=getattr(layer, "is_draft", False)):
+        from metashuffle_plugin.sglang.construction import adopt
 
-            adopt(layer)
-
-    return guarded
+        adopt(layer)
 
 
-def _refine_blocks_alike(block_sizes: Callable[..., Any]) -> Callable[..., Any]:
+def _refine_blocks_alike(block_sizes: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
     """Where a shard splits FP8 scale blocks, SGLang refines w13's rows and w2's columns.
 
     We take one block shape for both. SGLang's loader repeats the scales to fill any finer grid.
     """
-
-    def guarded(method: Any, *args: Any, **kwargs: Any) -> Any:
-        up, down = block_sizes(method, *args, **kwargs)
-        if down is not None and selected(draft=getattr(kwargs.get("layer"), "is_draft", False)):
-            up = down = [up[0], down[1]]
-        return up, down
-
-    return guarded
+    up, down = block_sizes(method, *args, **kwargs)
+    if down is not None and selected(draft=getattr(kwargs.get("layer"), "is_draft", False)):
+        up = down = [up[0], down[1]]
+    return up, down
 
 
-def _finish_models(load_model: Callable[..., Any]) -> Callable[..., Any]:
-    def guarded(runner: Any, *args: Any, **kwargs: Any) -> Any:
-        result = load_model(runner, *args, **kwargs)
-        draft = getattr(runner, "is_draft_worker", False)
-        if selected(draft=draft):
-            from metashuffle_plugin.sglang.construction import finish
+def _finish_models(load_model: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
+    result = load_model(runner, *args, **kwargs)
+    draft = getattr(runner, "is_draft_worker", False)
+    if selected(draft=draft):
+        from metashuffle_plugin.sglang.construction import finish
 
-            finish(runner.model, draft=draft)
-        return result
-
-    return guarded
+        finish(runner.model, draft=draft)
+    return result

@@ -8,85 +8,68 @@ while one of our layers is being built.
 
 import functools
 import logging
-from collections.abc import Callable
 from typing import Any
 
 from metashuffle_plugin.hosts.engines import NAME, VLLM
 from metashuffle_plugin.hosts.guard import guard
 
 _MOE = "vllm.model_executor.layers.fused_moe"
-# Where a guard cannot be installed, vLLM rejects our name by itself.
-_guard = functools.partial(guard, engine=VLLM.name, fix=VLLM.install_fix)
 
 
 @functools.cache
 def register() -> None:
     """Make `metashuffle` a valid `moe_backend`. Never raises, and is safe to call again."""
-    _guard("vllm.config.kernel", "validate_moe_backend", _accept_our_name)
-    _guard("vllm.config.speculative", "validate_moe_backend", _accept_our_name)
-    _guard("vllm.config.kernel", "KernelConfig.set_platform_defaults", _check_version_first)
-    _guard(f"{_MOE}.routed_experts", "RoutedExperts.__init__", _build_our_layers)
-    _guard(f"{_MOE}.runner.moe_runner", "MoERunner.__init__", _offer_to_route)
+    # Where a guard cannot be installed, vLLM rejects our name by itself.
+    guard(VLLM, "vllm.config.kernel", "validate_moe_backend", _accept_our_name)
+    guard(VLLM, "vllm.config.speculative", "validate_moe_backend", _accept_our_name)
+    guard(VLLM, "vllm.config.kernel", "KernelConfig.set_platform_defaults", _check_version_first)
+    guard(VLLM, f"{_MOE}.routed_experts", "RoutedExperts.__init__", _build_our_layers)
+    guard(VLLM, f"{_MOE}.runner.moe_runner", "MoERunner.__init__", _offer_to_route)
 
 
-def _accept_our_name(validate: Callable[..., Any]) -> Callable[..., Any]:
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        return None if args == (NAME,) else validate(*args, **kwargs)
-
-    return guarded
+def _accept_our_name(validate: Any, *args: Any, **kwargs: Any) -> Any:
+    return None if args == (NAME,) else validate(*args, **kwargs)
 
 
-def _check_version_first(set_defaults: Callable[..., Any]) -> Callable[..., Any]:
+def _check_version_first(set_defaults: Any, kernel_config: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs when the engine's configuration is built, long before any weight is loaded."""
+    draft_config = getattr(args[0], "speculative_config", None) if args else None
+    configs: tuple[Any, ...] = (kernel_config, draft_config)
+    if ours := [config for config in configs if getattr(config, "moe_backend", None) == NAME]:
+        import vllm
 
-    def guarded(kernel_config: Any, *args: Any, **kwargs: Any) -> Any:
-        draft_config = getattr(args[0], "speculative_config", None) if args else None
-        configs: tuple[Any, ...] = (kernel_config, draft_config)
-        if ours := [config for config in configs if getattr(config, "moe_backend", None) == NAME]:
-            import vllm
-
-            from metashuffle_kernels import settings
-            from metashuffle_plugin.hosts.fallback import refuse_or_fall_back
-
-            _log_through_vllm()
-            settings.fallback_to_engine()  # A bad value raises now, whether it is needed or not.
-            if reason := VLLM.refusal(vllm.__version__):
-                refuse_or_fall_back("this model", reason, engine="vLLM")
-                for config in ours:
-                    config.moe_backend = "auto"
-        return set_defaults(kernel_config, *args, **kwargs)
-
-    return guarded
-
-
-def _build_our_layers(initialize: Callable[..., None]) -> Callable[..., None]:
-    """Every MoE layer passes here, also those whose quantisation never reads the backend's name."""
-
-    def guarded(layer: Any, *args: Any, **kwargs: Any) -> None:
-        config = args[2] if len(args) > 2 else kwargs.get("moe_config")
-        if getattr(config, "moe_backend", None) != NAME:
-            return initialize(layer, *args, **kwargs)
-
-        from metashuffle_plugin.vllm.construction import build_layer
+        from metashuffle_kernels import settings
+        from metashuffle_plugin.hosts.fallback import refuse_or_fall_back
 
         _log_through_vllm()
-        name = args[0] if args else kwargs["layer_name"]
-        return build_layer(layer, name, config, lambda: initialize(layer, *args, **kwargs))
+        settings.fallback_to_engine()  # A bad value raises now, whether it is needed or not.
+        if reason := VLLM.refusal(vllm.__version__):
+            refuse_or_fall_back("this model", reason, engine="vLLM")
+            for config in ours:
+                config.moe_backend = "auto"
+    return set_defaults(kernel_config, *args, **kwargs)
 
-    return guarded
+
+def _build_our_layers(initialize: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+    """Every MoE layer passes here, also those whose quantisation never reads the backend's name."""
+    config = args[2] if len(args) > 2 else kwargs.get("moe_config")
+    if getattr(config, "moe_backend", None) != NAME:
+        return initialize(layer, *args, **kwargs)
+
+    from metashuffle_plugin.vllm.construction import build_layer
+
+    _log_through_vllm()
+    name = args[0] if args else kwargs["layer_name"]
+    return build_layer(layer, name, config, lambda: initialize(layer, *args, **kwargs))
 
 
-def _offer_to_route(initialize: Callable[..., None]) -> Callable[..., None]:
+def _offer_to_route(initialize: Any, runner: Any, *args: Any, **kwargs: Any) -> None:
     """The runner is the first to see both a layer and its router."""
+    initialize(runner, *args, **kwargs)
+    if getattr(getattr(runner, "moe_config", None), "moe_backend", None) == NAME:
+        from metashuffle_plugin.vllm.construction import take_over_routing
 
-    def guarded(runner: Any, *args: Any, **kwargs: Any) -> None:
-        initialize(runner, *args, **kwargs)
-        if getattr(getattr(runner, "moe_config", None), "moe_backend", None) == NAME:
-            from metashuffle_plugin.vllm.construction import take_over_routing
-
-            take_over_routing(runner.routed_experts, runner.router)
-
-    return guarded
+        take_over_routing(runner.routed_experts, runner.router)
 
 
 def _log_through_vllm() -> None:

@@ -1,10 +1,10 @@
 """Every touch of the `fbgemm-gpu-genai` wheel that is not a call of one of its kernels."""
 
 import importlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from importlib import metadata
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -33,8 +33,7 @@ def kernels() -> Any:
         raise ImportError(f"{_WHEEL} does not load ({error}); reinstall it") from error
 
 
-@contextmanager
-def brief_autotuning(fp8: bool) -> Iterator[None]:
+def brief_autotuning(fp8: bool) -> AbstractContextManager[object]:
     """Let the GEMM's autotuner try four tile shapes at most. Its whole list would take minutes."""
     gemms = importlib.import_module("fbgemm_gpu.experimental.gemm.triton_gemm.grouped_gemm")
     tuner = gemms._fbgemm_grouped_gemm_fp8_rowwise if fp8 else gemms._fbgemm_grouped_gemm
@@ -49,8 +48,4 @@ def brief_autotuning(fp8: bool) -> Iterator[None]:
             and config.num_stages == 3
         ]
 
-    tuner.early_config_prune = shortlist
-    try:
-        yield
-    finally:
-        tuner.early_config_prune = prune
+    return patch.object(tuner, "early_config_prune", shortlist)
