@@ -71,12 +71,12 @@ def test_without_a_gpu_check_says_what_would_serve(config, options, layer, tmp_p
         (QWEN3 | quantized("gptq", bits=4), 1, "4-bit (gptq)"),
         (QWEN3 | quantized("modelopt", quant_algo="NVFP4"), 1, "4-bit (nvfp4)"),
         (KIMI | compressed(group(4, "int", "group")), 1, "4-bit (int)"),
-        (QWEN3 | compressed(group(8, "int")), 1, "8-bit integers"),
+        (QWEN3 | compressed(group(8, "int")), 1, "8-bit (int)"),
         (QWEN3 | compressed(group(strategy="group", group_size=32)), 1, "blocks do not fit"),
         (QWEN3 | BLOCKS, 16, "lower --tp or raise --ep"),
         (QWEN3 | {"num_experts": 2048}, 1, "number of experts"),
         (QWEN3 | {"num_experts_per_tok": 33}, 1, "top_k"),
-        (QWEN3 | {"hidden_act": "situ"}, 1, "its activation is 'situ'"),
+        (QWEN3 | {"hidden_act": "situ"}, 1, "its activation is situ"),
     ],
 )
 def test_a_model_that_is_not_served_gets_one_line(config, tp, cause, tmp_path):

@@ -1,47 +1,50 @@
-"""Read how a checkpoint stores its experts from its `quantization_config`."""
+"""Describe how a checkpoint stores its experts, from its `quantization_config`."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
+from metashuffle_plugin.hosts.table import FP8, Scheme
 from metashuffle_plugin.input_error import InputError
 
 FIX = "use a BF16 or FP8 checkpoint"
 
-_FP8 = "float8_e4m3fn"
-_FP4 = "float4_e2m1fn_x2"
-
 
 @dataclass(frozen=True)
 class Quantization:
-    """`dtype` names a torch dtype. `block` is the rows and columns that share an FP8 scale."""
+    """`method` names the engines' loader. `block` is the rows and columns that share a scale."""
 
     description: str
-    dtype: str
+    method: str
+    scheme: Scheme
     per_channel: bool = False
     block: tuple[int, int] | None = None
     static_activations: bool = False
 
+    @property
+    def dtype(self) -> str:
+        return str(self.scheme.weights)
+
 
 def parse(config: dict[str, Any]) -> Quantization:
     """Raises InputError for a scheme that these fields cannot describe."""
-    method = str(config.get("quant_method")).lower()
+    method = "modelopt" if config.get("quant_algo") else str(config.get("quant_method")).lower()
     algorithm = str(config.get("quant_algo") or method).lower()
     if method == "compressed-tensors":
         return _compressed_tensors(config)
     if "fp4" in algorithm or config.get("load_in_4bit"):
-        return Quantization(f"4-bit ({algorithm})", _FP4)
-    if "int4" in algorithm or "w4a" in algorithm or "awq" in algorithm or config.get("bits") == 4:
-        return Quantization(f"4-bit ({algorithm})", "int4")
+        scales = "e4m3" if "nvfp4" in algorithm else "e8m0"
+        return Quantization(f"4-bit ({algorithm})", method, Scheme("float4", scales=scales))
+    if re.search("int4|w4a|awq", algorithm) or config.get("bits") == 4:
+        return Quantization(f"4-bit ({algorithm})", method, Scheme("int4"))
     if config.get("bits") == 8 or config.get("load_in_8bit"):
-        return Quantization(f"8-bit integers ({algorithm})", "int8")
+        return Quantization(f"8-bit integers ({algorithm})", method, Scheme("int8"))
     if method == "fp8":
         block = config.get("weight_block_size")
         static = config.get("activation_scheme") == "static"
-        return _fp8("block" if block else "tensor", static, block)
-    if algorithm == "fp8":  # ModelOpt
-        return _fp8("tensor", True)
-    if algorithm == "fp8_per_channel_per_token":
-        return _fp8("channel", False)
+        return _fp8(method, "block" if block else "tensor", static, block)
+    if algorithm in ("fp8", "fp8_per_channel_per_token"):
+        return _fp8(method, "tensor" if algorithm == "fp8" else "channel", algorithm == "fp8")
     raise InputError(f"its weights are quantised by {algorithm!r}, which we cannot read; {FIX}")
 
 
@@ -63,28 +66,24 @@ def _compressed_tensors(config: dict[str, Any]) -> Quantization:
 
 
 def _group(group: dict[str, Any]) -> Quantization:
-    weights = as_object(group.get("weights"), "a config group's weights")
+    method, weights = "compressed-tensors", as_object(group.get("weights"), "a group's weights")
     bits, kind = weights.get("num_bits"), weights.get("type")
-    if bits == 4:
-        return Quantization(f"4-bit ({kind})", _FP4 if kind == "float" else "int4")
-    if (bits, kind) == (8, "int"):
-        return Quantization("8-bit integers", "int8")
-    if (bits, kind) != (8, "float"):
-        raise InputError(f"its weights are {bits}-bit ({kind}), which we cannot read; {FIX}")
-    if not group.get("input_activations"):
-        raise InputError(f"its weights are FP8 but its activations are not; {FIX} with both")
+    if (bits, kind) != (8, "float") or not group.get("input_activations"):
+        scales = "e4m3" if weights.get("group_size") == 16 else "e8m0"
+        scheme = Scheme(f"{kind}{bits}", scales=scales if (kind, bits) == ("float", 4) else "float")
+        return Quantization(f"{bits}-bit ({kind})", method, scheme)
     static = not as_object(group["input_activations"], "input_activations").get("dynamic")
     if weights.get("strategy") == "group":
-        return _fp8("block", static, [1, weights.get("group_size")])
-    return _fp8(weights.get("strategy"), static, weights.get("block_structure"))
+        return _fp8(method, "block", static, [1, weights.get("group_size")])
+    return _fp8(method, weights.get("strategy"), static, weights.get("block_structure"))
 
 
-def _fp8(strategy: object, static: bool, block: object = None) -> Quantization:
+def _fp8(method: str, strategy: object, static: bool, block: object = None) -> Quantization:
     if strategy in ("tensor", "channel"):
-        return Quantization(f"FP8 per {strategy}", _FP8, strategy == "channel", None, static)
+        return Quantization(f"FP8 per {strategy}", method, FP8, strategy == "channel", None, static)
     if strategy != "block":
         raise InputError(f"its FP8 scales are per {strategy}; use tensor, channel or block scales")
     match block:
         case [int(rows), int(columns)] if min(rows, columns) > 0:
-            return Quantization("FP8 per block", _FP8, False, (rows, columns), static)
+            return Quantization("FP8 per block", method, FP8, False, (rows, columns), static)
     raise InputError(f"its FP8 block must be two integers above 0, not {block!r}; correct the file")

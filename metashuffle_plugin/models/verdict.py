@@ -7,9 +7,7 @@ import torch
 from metashuffle_kernels import support
 from metashuffle_plugin.models import quantization
 from metashuffle_plugin.models.config import ModelExperts
-
-# Those that the adapters pass to the kernels.
-_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")
+from metashuffle_plugin.vllm.formats import NAMES, TABLE
 
 
 def refusal(model: ModelExperts, device: torch.device) -> str | None:
@@ -28,17 +26,16 @@ def refusal(model: ModelExperts, device: torch.device) -> str | None:
     )
     if reason := ask():
         return reason
-    if (scheme := model.quantization) is not None:
-        ask = partial(ask, weight_dtype=getattr(torch, scheme.dtype))
-        if reason := ask():
-            return f"its weights are {scheme.description} ({reason}); {quantization.FIX}"
-        ask = partial(ask, block_shape=scheme.block)
+    if (stored := model.quantization) is not None:
+        entry = TABLE.find(stored.scheme)
+        if entry is None or stored.method not in entry.quantizations:
+            return f"its weights are {stored.description}, not {NAMES}; {quantization.FIX}"
+        ask = partial(ask, format=entry.name, block_shape=stored.block)
         if reason := ask():
             if model.local_width < model.width:
                 return f"this TP cuts its FP8 blocks too fine ({reason}); lower --tp or raise --ep"
             return f"its FP8 blocks do not fit ({reason}); {quantization.FIX} with 128 × 128 ones"
-    if (name := model.activation) in _ACTIVATIONS:
-        reason = ask(activation=name)
-    else:
-        reason = f"its activation is {name!r}, and those supported are {', '.join(_ACTIVATIONS)}"
+    names = (theirs for theirs, ours in TABLE.activations.items() if ours == model.activation)
+    name = next(names, model.activation)
+    reason = TABLE.activation_refusal(name) or ask(activation=TABLE.activations[name])
     return reason and f"{reason}; leave this model to the engine's own backend"

@@ -1,17 +1,9 @@
-"""The weight formats that we serve, and how SGLang's tensors become `ms.ExpertWeights`."""
+"""The weight formats and activations that we serve in SGLang. It imports without SGLang."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import metashuffle_kernels as ms
-
-NAMES = "BF16, FP16 or FP8 with FP8 activations"
-
-
-class Format(NamedTuple):
-    name: str  # Of ours.
-    quantizations: tuple[str | None, ...]  # The values of `--quantization` that lead to it.
-    weights: Callable[[Any], ms.ExpertWeights]  # From a loaded layer.
+from metashuffle_plugin.hosts.table import FP8, PLAIN, Format, Table
 
 
 def method(layer: Any) -> Any:
@@ -34,7 +26,7 @@ def tensors(layer: Any) -> dict[str, Any]:
 
 
 def find(layer: Any) -> Format:
-    return FORMATS[type(method(layer)).__name__]
+    return BY_METHOD[type(method(layer)).__name__]
 
 
 def _in_place(layer: Any) -> ms.ExpertWeights:
@@ -42,12 +34,25 @@ def _in_place(layer: Any) -> ms.ExpertWeights:
     return ms.ExpertWeights(**tensors(layer), block_shape=block_shape(layer), gated=gated)
 
 
-# By the method's exact name, because a model's own subclass may add steps that we would skip.
-FORMATS = {
-    "UnquantizedFusedMoEMethod": Format("plain", (None,), _in_place),
-    "Fp8MoEMethod": Format("fp8", ("fp8",), _in_place),
-    "W8A8FP8MoEMethod": Format("fp8", ("w8a8_fp8",), _in_place),
-    "ModelOptFp8MoEMethod": Format("fp8", ("modelopt", "modelopt_fp8"), _in_place),
-    "CompressedTensorsW8A8Fp8MoE": Format("fp8", ("compressed-tensors",), _in_place),
-}
-QUANTIZATIONS = {name for entry in FORMATS.values() for name in entry.quantizations}
+# A `loader` names SGLang's methods exactly: a model's subclass may add steps that we would skip.
+TABLE = Table(
+    formats={
+        "BF16, FP16": Format("plain", (PLAIN,), (None,), _in_place, ["UnquantizedFusedMoEMethod"]),
+        "FP8 with FP8 activations": Format(
+            "fp8",
+            (FP8,),
+            ("fp8", "w8a8_fp8", "modelopt", "modelopt_fp8", "compressed-tensors"),
+            _in_place,
+            [
+                "Fp8MoEMethod",
+                "W8A8FP8MoEMethod",
+                "ModelOptFp8MoEMethod",
+                "CompressedTensorsW8A8Fp8MoE",
+            ],
+        ),
+    },
+    activations={name: name for name in ("silu", "gelu", "gelu_tanh", "relu2")},
+)
+NAMES = " or ".join(TABLE.formats)
+BY_METHOD = {name: entry for entry in TABLE.formats.values() for name in entry.loader}
+QUANTIZATIONS = {name for entry in TABLE.formats.values() for name in entry.quantizations}

@@ -15,8 +15,6 @@ _BYPASSING_MODELS = (
     "sglang.srt.models.beam",
     "sglang.srt.models.inkling",
 )
-# Those that SGLang and the kernels name and define alike.
-_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")
 
 
 def refusal(layer: FusedMoE) -> str | None:
@@ -67,7 +65,7 @@ def _method_refusal(layer: FusedMoE) -> str | None:
     method = formats.method(layer)
     if type(layer) is not FusedMoE:
         return f"the model runs its experts through its own {type(layer).__name__}"
-    if type(method).__name__ not in formats.FORMATS:
+    if type(method).__name__ not in formats.BY_METHOD:
         return f"SGLang loads it with {type(method).__name__}, and not as {formats.NAMES}"
     if getattr(method, "use_mxfp8", False) or getattr(method, "is_fp4_expert", False):
         return f"its weights are in MXFP8 or FP4, and not in {formats.NAMES}"
@@ -88,8 +86,8 @@ def _option_refusal(layer: FusedMoE) -> str | None:
     config = layer.moe_runner_config
     if layer.top_k is None:
         return "the model does not declare its top-k"
-    if (name := config.activation) not in _ACTIVATIONS:
-        return f"its activation is {name}, and those supported are {', '.join(_ACTIVATIONS)}"
+    if reason := formats.TABLE.activation_refusal(config.activation):
+        return reason
     if layer.with_bias and not hasattr(layer, "w2_weight_bias"):
         return f"{type(formats.method(layer)).__name__} does not load the experts' biases"
     if config.apply_router_weight_on_input and config.routed_scaling_factor not in (None, 1):

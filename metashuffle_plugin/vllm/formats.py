@@ -1,33 +1,19 @@
-"""The weight formats that we serve, and how vLLM's tensors become `ms.ExpertWeights`."""
+"""The weight formats and activations that we serve in vLLM. It imports without vLLM."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
-import torch
-from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
+from typing import Any
 
 import metashuffle_kernels as ms
+from metashuffle_plugin.hosts.engines import NAME
+from metashuffle_plugin.hosts.table import FP8, PLAIN, Format, Scheme, Table
 
-NAMES = "BF16, FP16 or FP8 with FP8 activations"
-
-
-class _Code(NamedTuple):
-    """A `QuantKey`, apart from how many values share a scale."""
-
-    dtype: object
-    scale_dtype: torch.dtype
-    has_global_scale: bool = False
-    symmetric: bool = True
+# vLLM's types as `Scheme` names them. Any other keeps vLLM's name, and so matches no entry.
+_NUMBERS = {"torch.float8_e4m3fn": "float8", "torch.uint8": "float4", "torch.int8": "int8"}
+_NUMBERS |= {"uint4b8": "int4", "uint4": "int4", "uint8b128": "int8"}
+_SCALES = dict.fromkeys(("torch.float32", "torch.float16", "torch.bfloat16"), "float")
+_SCALES |= {"torch.uint8": "e8m0", "torch.float8_e4m3fn": "e4m3"}
 
 
-class Format(NamedTuple):
-    name: str  # of ours
-    weights: Callable[[RoutedExperts, FusedMoEQuantConfig], ms.ExpertWeights]  # of a loaded layer
-
-
-def _in_place(layer: RoutedExperts, quant: FusedMoEQuantConfig) -> ms.ExpertWeights:
+def _in_place(layer: Any, quant: Any) -> ms.ExpertWeights:
     """The layer's own tensors, not copies: vLLM rewrites them on reloads and in load balancing."""
     block = quant.block_shape
     return ms.ExpertWeights(
@@ -44,17 +30,46 @@ def _in_place(layer: RoutedExperts, quant: FusedMoEQuantConfig) -> ms.ExpertWeig
     )
 
 
-_FP8 = _Code(torch.float8_e4m3fn, torch.float32)
-# By the code of the weights and that of the activations. None is unquantized.
-_FORMATS = {
-    (None, None): Format("plain", _in_place),
-    (_FP8, _FP8): Format("fp8", _in_place),
-}
+def _unquantized_oracle(experts: Any, answer: Any) -> dict[str, Any]:
+    from vllm.model_executor.layers.fused_moe.oracle import unquantized
+
+    def select(moe_config: Any) -> Any:
+        oracle = unquantized.UnquantizedMoEKernelOracle(moe_config)
+        # TRITON keeps the checkpoint's weight layout. With OOT, vLLM would build no kernel.
+        backend = unquantized.UnquantizedMoeBackend.TRITON
+        return oracle.maybe_skip_for_requantization_source() or answer(oracle, backend)
+
+    return {"fused_moe.unquantized_fused_moe_method.select_unquantized_moe_backend": select}
 
 
-def find(weights: QuantKey | None, activations: QuantKey | None) -> Format | None:
-    return _FORMATS.get((_code(weights), _code(activations)))
+def _fp8_oracle(experts: Any, answer: Any) -> dict[str, Any]:
+    oracle = "fused_moe.oracle.fp8.Fp8MoEKernelOracle"
+    return {
+        f"{oracle}.select_oot_backend": lambda self: answer(self, self.oot_backend),
+        # vLLM asks these beforehand which FP8 block sizes they take.
+        f"{oracle}.get_oot_backends": lambda *_: {NAME: experts},
+    }
 
 
-def _code(key: QuantKey | None) -> _Code | None:
-    return key and _Code(key.dtype, key.scale.dtype, key.scale2 is not None, key.symmetric)
+# A `loader` redirects vLLM's oracle: given our experts' class and `answer(oracle, backend)`, it
+# returns the names that `oracles.redirect` replaces, and by what.
+TABLE = Table(
+    formats={
+        "BF16, FP16": Format("plain", (PLAIN,), (None,), _in_place, _unquantized_oracle),
+        "FP8 with FP8 activations": Format(
+            "fp8", (FP8,), ("fp8", "modelopt", "compressed-tensors"), _in_place, _fp8_oracle
+        ),
+    },
+    # vLLM's "relu2" has a gate, and ours has none.
+    activations={"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "relu2_no_mul": "relu2"},
+)
+NAMES = " or ".join(TABLE.formats)
+
+
+def find(weights: Any, activations: Any) -> Format | None:
+    """By the layer's two `QuantKey`s, of which None is unquantized."""
+    keys = weights, activations
+    stored, given = (key and _NUMBERS.get(str(key.dtype), str(key.dtype)) for key in keys)
+    scales = str(weights.scale.dtype) if weights else "float"
+    symmetric = all(key.symmetric for key in keys if key)
+    return TABLE.find(Scheme(stored, given, _SCALES.get(scales, scales), symmetric))

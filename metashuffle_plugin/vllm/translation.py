@@ -11,9 +11,7 @@ import metashuffle_kernels as ms
 from metashuffle_kernels import support
 from metashuffle_plugin.hosts.fallback import UnsupportedError
 from metashuffle_plugin.vllm import fields, formats, ranks
-
-# vLLM's names and ours. Its "relu2" has a gate, and ours has none.
-_ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "relu2_no_mul": "relu2"}
+from metashuffle_plugin.vllm.formats import NAMES, TABLE
 
 
 def refusal(
@@ -22,10 +20,7 @@ def refusal(
     """Why we cannot serve `layer`, whose weights need not exist yet, or None if we can."""
     config = layer.moe_config
     if (format := formats.find(weight_key, activation_key)) is None:
-        return (
-            f"it has {weight_key} weights and {activation_key} activations, "
-            "and FP8 must be e4m3 on both sides, with float32 scales"
-        )
+        return f"it has {weight_key} weights and {activation_key} activations, not {NAMES}"
     return (
         _option_refusal(layer)
         or fields.layer_refusal(config, weight_key, activation_key)
@@ -39,7 +34,7 @@ def refusal(
             weight_dtype=layer.params_dtype if weight_key is None else weight_key.dtype,
             format=format.name,
             device=torch.device(config.device),
-            activation=_ACTIVATIONS[config.activation.value],
+            activation=TABLE.activations[config.activation.value],
             limit=config.swiglu_limit or None,
             block_shape=_block_shape(weight_key),
             static_scales=activation_key is not None and activation_key.scale.static,
@@ -61,8 +56,8 @@ def _option_refusal(layer: RoutedExperts) -> str | None:
     if config.is_lora_enabled:
         return "LoRA on experts is not supported; drop --enable-lora"
     name = config.activation.value
-    if name not in _ACTIVATIONS:
-        return f"its activation is {name}, and those supported are {', '.join(_ACTIVATIONS)}"
+    if reason := TABLE.activation_refusal(name):
+        return reason
     if config.swiglu_limit and name != "silu":
         return f"a limit on the activation {name} is not supported"
     if config.swiglu_alpha not in (None, 1.0) or config.swiglu_beta not in (None, 0.0):
@@ -88,4 +83,4 @@ def expert_weights(layer: RoutedExperts, quant: FusedMoEQuantConfig) -> ms.Exper
 
 def activation(config: FusedMoEConfig) -> ms.Activation:
     # Model configurations write a limit of 0 for "none".
-    return ms.Activation(_ACTIVATIONS[config.activation.value], limit=config.swiglu_limit or None)
+    return ms.Activation(TABLE.activations[config.activation.value], config.swiglu_limit or None)
