@@ -11,6 +11,7 @@ class Scheme(NamedTuple):
     activations: str | None = None  # Named alike.
     scales: str = "float"  # Of 16 or 32 bits. Or "e8m0" as in MX, or "e4m3" as in NVFP4.
     symmetric: bool = True
+    act_order: bool = False  # Whether a group's weights are scattered over their row, as in GPTQ.
 
 
 PLAIN, FP8 = Scheme(), Scheme("float8", "float8")
