@@ -34,6 +34,8 @@ def results_of(cells, suite="layer"):
         ("4,1,256,128", "fp8-row"),
         ("4,2,128,128", "fp8-tensor"),
         ("4,2,128,192", "fp8-block"),
+        ("4,1,96,48", "nvfp4"),
+        ("4,2,128,72", "int4-row-zp"),
     ],
 )
 def test_a_run_on_the_cpu(shape, precision, tmp_path):
@@ -73,18 +75,45 @@ def test_a_trial_runs_in_another_process_and_its_crash_is_reported(tmp_path, mon
     assert trials.fault_of(trial, "cpu") == "a trial run died of SIGABRT"
 
 
-def test_a_trial_reaches_its_process_whole(monkeypatch):
-    def in_this_process(command, **_):
-        return subprocess.CompletedProcess(command, trials._main(*command[3:]))
+@pytest.fixture
+def fault_of(monkeypatch, capsys):
+    """Tries a peer's `build` in this process."""
 
-    seen = []
+    def in_this_process(command, **_):
+        try:
+            status = trials._main(*command[3:])
+        except SystemExit as ending:
+            status = ending.code
+        return subprocess.CompletedProcess(command, status, capsys.readouterr().out)
+
+    def fault_of(build, case):
+        monkeypatch.setitem(trials.PEERS, "spy", Peer(build))
+        return trials.fault_of(trials.Trial("spy", case, [1, 3]), "cpu")
+
     monkeypatch.setattr(subprocess, "run", in_this_process)
-    monkeypatch.setitem(
-        trials.PEERS, "spy", Peer(lambda case, _: lambda x, _: seen.append((case, len(x))))
-    )
-    case = Case("small", "fp8-row", 4, 1, 128, 64, "relu2")
-    assert trials.fault_of(trials.Trial("spy", case, [1, 3]), "cpu") is None
+    return fault_of
+
+
+def test_a_trial_reaches_its_process_whole(fault_of):
+    seen, case = [], Case("small", "fp8-row", 4, 1, 128, 64, "relu2")
+    assert fault_of(lambda case, _: lambda x, _: seen.append((case, len(x))) or x, case) is None
     assert seen == [(case, 1), (case, 3)]
+
+
+@pytest.mark.parametrize(
+    ("error", "fault"),
+    [
+        (SystemExit(1), "a trial run ended its process, with status 1"),
+        (RuntimeError("CUDA error: no PTX\nSee…"), "a trial run faulted: CUDA error: no PTX"),
+        (RuntimeError("CUDA error: out of memory"), None),
+        (ValueError("the timing reports this"), None),
+    ],
+)
+def test_a_trial_keeps_out_a_peer_that_would_harm_the_others(error, fault, fault_of):
+    def build(case, weights):
+        raise error
+
+    assert fault_of(build, Case("small", "mxfp4", 4, 2, 64, 64)) == fault
 
 
 def test_saved_results_give_the_means_and_the_exit_status(tmp_path):
@@ -118,6 +147,7 @@ def test_saved_results_give_the_means_and_the_exit_status(tmp_path):
         ("--shape 2,4,64,64", "more than E"),
         ("--shape 8,2,64,48 --precision fp8-block", "multiples of 32"),
         ("--shape 8,2,64,64 --precision int4", "unknown precision"),
+        ("--shape 8,2,128,64 --precision int4-g128", "multiples of 128"),
         ("--shape 2000,2,64,64 --cpu", "number of experts"),
         ("--config absent.json", "cannot read absent.json"),
         ("--tokens 1,0", "positive integers"),

@@ -3,11 +3,22 @@
 import math
 import re
 from dataclasses import dataclass
+from typing import Any
 
+from metashuffle_plugin.bench.precisions import PRECISIONS, Precision
 from metashuffle_plugin.input_error import InputError
 from metashuffle_plugin.models.config import ModelExperts
 
-PRECISIONS = ("bf16", "fp8-tensor", "fp8-row", "fp8-block")
+_GPT_OSS = {"name": "silu", "limit": 7.0, "alpha": 1.702, "beta": 1.0}
+# The arguments of `ms.Activation`. Their values are one model's, and do not affect the time.
+ACTIVATIONS: dict[str, dict[str, Any]] = {
+    **{name: {"name": name} for name in ("silu", "gelu", "gelu_tanh", "relu2")},
+    "silu_clamped": {"name": "silu", "limit": 10.0},
+    "swigluoai": _GPT_OSS,  # As in gpt-oss, whose experts also have biases.
+    "swigluoai_uninterleave": _GPT_OSS,  # vLLM's name for it in other models.
+    "swiglustep": {"name": "swiglustep", "limit": 7.0},
+    "situ": {"name": "situ", "gate_cap": 4.0, "up_cap": 25.0},
+}
 
 # The digits on each side of a comma that could be a thousands separator.
 _THOUSANDS = re.compile(r"\b(\d{1,3}),(?=(\d{3})\b)")
@@ -28,17 +39,30 @@ class Case:
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
             raise InputError(f"unknown precision {self.precision!r}; use {', '.join(PRECISIONS)}")
+        if self.activation not in ACTIVATIONS:
+            raise InputError(
+                f"the activation {self.activation!r} is none of {', '.join(ACTIVATIONS)}; "
+                "time the layer's sizes with --shape"
+            )
         if self.top_k > self.experts:
             raise InputError(f"K = {self.top_k} is more than E = {self.experts}; lower K")
-        if self.precision == "fp8-block" and self.block < 32:
+        if math.gcd(self.hidden, self.width) % (step := self.stored.multiple):
             raise InputError(
-                f"block scales need D and F in multiples of 32, got {self.hidden} and "
+                f"{self.precision} needs D and F in multiples of {step}, got {self.hidden} and "
                 f"{self.width}; change the shape or the TP size"
             )
 
     @property
     def label(self) -> str:
         return f"{self.name} {self.precision}"
+
+    @property
+    def stored(self) -> Precision:
+        return PRECISIONS[self.precision]
+
+    @property
+    def biased(self) -> bool:
+        return self.activation == "swigluoai"
 
     @property
     def llama4(self) -> bool:
@@ -61,7 +85,10 @@ class Case:
 
     @property
     def expert_bytes(self) -> int:
-        return self.hidden * (self.up_rows + self.width) * (2 if self.precision == "bf16" else 1)
+        """With the biases, and the scales and zero points of 4-bit weights."""
+        shapes = (self.up_rows, self.hidden), (self.hidden, self.width)
+        biases = 2 * (self.up_rows + self.hidden) if self.biased else 0
+        return sum(self.stored.matrix_bytes(*shape) for shape in shapes) + biases
 
     def flops(self, tokens: int) -> int:
         return 2 * self.hidden * (self.up_rows + self.width) * self.top_k * tokens
@@ -77,6 +104,12 @@ PRESETS = {
         Case("qwen3-30b", "fp8-block", 128, 8, 2048, 768),
         Case("deepseek-v3-tp8", "fp8-block", 256, 8, 7168, 256),
         Case("mixtral-tp2", "bf16", 8, 2, 4096, 7168),
+        Case("gpt-oss-120b", "mxfp4", 128, 4, 2880, 2880, "swigluoai"),
+        Case("deepseek-v4-flash-tp4", "mxfp4", 256, 6, 4096, 512, "silu_clamped"),
+        Case("kimi-k2-tp8", "int4-g32", 384, 8, 7168, 256),
+        Case("qwen3-30b-awq", "int4-g128-zp", 128, 8, 2048, 768),
+        Case("qwen3-30b-gptq", "int4-g128", 128, 8, 2048, 768),
+        Case("qwen3-235b-tp4", "nvfp4", 128, 8, 4096, 384),
     )
 }
 
@@ -101,7 +134,7 @@ def stand_in(model: ModelExperts, precision: str | None = None) -> tuple[Case, l
     """The case nearest to one rank's share of the model, and notes on how it differs."""
     top_k = -(-model.top_k * model.local_experts // model.experts)
     shape = (model.local_experts, top_k, model.hidden, model.local_width)
-    case = Case(model.model_type, precision or _precision(model), *shape, model.activation)
+    case = Case(model.model_type, precision or _precision(model), *shape, _activation(model))
     scheme, router = model.quantization, "A top-1 sigmoid" if case.llama4 else "A softmax"
     differences = {
         "The model's shared expert is left out.": model.shared_expert,
@@ -119,6 +152,12 @@ def stand_in(model: ModelExperts, precision: str | None = None) -> tuple[Case, l
     }
     notes = ["{}: E={}, K={}, D={}, F={}.".format(case.label, *shape)]
     return case, notes + [note for note, applies in differences.items() if applies]
+
+
+def _activation(model: ModelExperts) -> str:
+    if model.activation == "swigluoai" and model.model_type != "gpt_oss":
+        return "swigluoai_uninterleave"
+    return model.activation
 
 
 def _precision(model: ModelExperts) -> str:

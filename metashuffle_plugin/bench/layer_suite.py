@@ -17,6 +17,8 @@ _ROUTINGS = 8
 # Padding reads all weights in every call and slicing waits for the host, so two will do for them.
 _BASELINE_ROUTINGS = 2
 
+_STORED_DTYPES = {16: torch.bfloat16, 8: torch.float8_e4m3fn, 4: torch.uint8}
+
 # The limits on the worst row's relative error.
 BF16_TOLERANCE = 0.012
 FP8_TOLERANCE = 0.09
@@ -24,24 +26,30 @@ FP8_TOLERANCE = 0.09
 METHOD = (
     f"A call goes from router logits to the combined output. A rotation has {_ROUTINGS} routings, "
     "so that weights come from memory and not from the cache. Every row is checked against "
-    "float32. The floor is the time to read the active experts and move the input and output, or "
-    "to do the arithmetic as a dense GEMM, whichever is longer, at rates measured in the same run. "
-    f"Padding and slicing rotate {_BASELINE_ROUTINGS} routings, use a BF16 copy of FP8 weights, "
-    "and do not count as peers; slicing waits for the GPU, so it is timed eagerly."
+    "float32 on the dequantised weights. The floor is the time to read the active experts, 4-bit "
+    "ones with their scales and zero points, and move the input and output, or to do the "
+    "arithmetic as a dense GEMM, whichever is longer, at rates measured in the same run. Padding "
+    f"and slicing rotate {_BASELINE_ROUTINGS} routings, use a BF16 copy of quantised weights, and "
+    "do not count as peers; slicing waits for the GPU, so it is timed eagerly."
 )
 
 
 def check(case: Case, tokens: int, device: torch.device) -> None:
     """Refuse a case that no provider serves, or that would take over half of the free memory."""
+    activation = reference.activation(case)
     if refusal := support.refusal(
         experts=case.experts,
         top_k=case.top_k,
         hidden=case.hidden,
         width=case.width,
         dtype=torch.bfloat16,
-        weight_dtype=torch.bfloat16 if case.precision == "bf16" else torch.float8_e4m3fn,
+        weight_dtype=_STORED_DTYPES[case.stored.bits],
         device=device,
-        activation=case.activation,
+        format=case.stored.format,
+        # Caps cannot be asked about, and are served wherever this other activation is.
+        activation="swiglustep" if activation.gate_cap else activation.name,
+        limit=activation.gate_cap or activation.limit,
+        biased=case.biased,
     ):
         raise InputError(f"cannot run {case.label}: {refusal}")
     needed = case.experts * case.expert_bytes
@@ -80,7 +88,7 @@ class LayerBench:
         return ours(self._case, self._weights, force=self._force).provider
 
     def measure(self, tokens: int, skew: float, rates: dict[Rate, float]) -> Cell:
-        case, source, fp8 = self._case, self._source, self._case.precision != "bf16"
+        case, source, fp8 = self._case, self._source, self._case.stored.format == "fp8"
         x = source.normal(tokens, case.hidden).bfloat16()
         logits = source.logits(_ROUTINGS, tokens, case.experts, case.top_k, skew)
         # Copies, since compiled kernels expect aligned tensors and a slice may not be.

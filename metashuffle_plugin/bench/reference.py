@@ -4,7 +4,7 @@ import torch
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import reference
-from metashuffle_plugin.bench.cases import Case
+from metashuffle_plugin.bench.cases import ACTIVATIONS, Case
 
 
 def routing(case: Case) -> ms.Routing:
@@ -13,11 +13,15 @@ def routing(case: Case) -> ms.Routing:
     return ms.Routing(case.top_k, renormalize=True)
 
 
+def activation(case: Case) -> ms.Activation:
+    return ms.Activation(**ACTIVATIONS[case.activation])
+
+
 def layer_output(
     case: Case, weights: ms.ExpertWeights, x: torch.Tensor, logits: torch.Tensor
 ) -> torch.Tensor:
     """[R, T, D] float32: the layer's output for `x` [T, D] under each of `logits` [R, T, E]."""
-    rules = routing(case), ms.Activation(case.activation)
+    rules = routing(case), activation(case)
     out = reference.moe(x.repeat(len(logits), 1), logits.flatten(0, 1), weights, *rules)
     return out.view(len(logits), *x.shape)
 

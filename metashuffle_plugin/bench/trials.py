@@ -1,4 +1,4 @@
-"""Run the layers that compile once in other processes, side by side, before anything is timed.
+"""Try the layers that compile or load kernels in other processes, before anything is timed.
 
 This fills Triton's cache on all cores. It also finds a layer that faults, which in the timing
 process would ruin the CUDA context for all the others.
@@ -23,6 +23,7 @@ _MAX_PROCESSES = 14
 _SCRATCH_BYTES = 3 * 2**30
 _TIMEOUT_SECONDS = 600
 _FAULT_STATUS = 86
+_STARTED = "The layer is about to be built."
 
 
 class Trial(msgspec.Struct):
@@ -37,7 +38,7 @@ def plan(peers: list[str], cases: list[Case], tokens: list[int]) -> list[Trial]:
         Trial(name, case, counts)
         for name in peers
         for case in cases
-        if PEERS[name].compiles and not PEERS[name].refusal(case)
+        if PEERS[name].tried and not PEERS[name].refusal(case)
         for counts in ([[count] for count in tokens] if name == "fbgemm" else [tokens])
     ]
     return sorted(trials, key=lambda trial: trial.peer != "fbgemm")
@@ -71,8 +72,10 @@ def fault_of(trial: Trial, device: str) -> str | None:
         return f"a trial run did not end within {_TIMEOUT_SECONDS} s"
     if done.returncode == _FAULT_STATUS:
         return f"a trial run faulted: {done.stdout.splitlines()[-1]}"
-    if done.returncode in (-signal.SIGSEGV, -signal.SIGABRT):
+    if done.returncode < 0:
         return f"a trial run died of {signal.Signals(-done.returncode).name}"
+    if done.returncode and _STARTED in done.stdout:  # Libraries have been known to call exit().
+        return f"a trial run ended its process, with status {done.returncode}"
     return None
 
 
@@ -80,17 +83,28 @@ def _main(job: str, device: str) -> int:
     trial = msgspec.json.decode(job, type=Trial)
     case, source = trial.case, Source(torch.device(device))
     weights = source.weights(case)
-    for tokens in trial.tokens:
-        with contextlib.suppress(Exception):
-            logits = source.logits(1, tokens, case.experts, case.top_k, 0.0)[0]
-            x = source.normal(tokens, case.hidden).bfloat16()
-            PEERS[trial.peer].build(case, weights)(x, logits)
+    print(_STARTED, flush=True)
     try:
+        for tokens in trial.tokens:
+            with _only_cuda_errors():
+                logits = source.logits(1, tokens, case.experts, case.top_k, 0.0)[0]
+                x = source.normal(tokens, case.hidden).bfloat16()
+                PEERS[trial.peer].build(case, weights)(x, logits).sum()
         torch.get_device_module(device).synchronize()
     except RuntimeError as fault:
         print(str(fault).splitlines()[0], flush=True)
         return _FAULT_STATUS
     return 0
+
+
+@contextlib.contextmanager
+def _only_cuda_errors() -> Iterator[None]:
+    """A kernel that the driver refuses may leave its error for the next layer's launch to find."""
+    try:
+        yield
+    except Exception as error:
+        if "CUDA error" in str(error) and "out of memory" not in str(error):
+            raise RuntimeError(str(error)) from None
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ import typer
 from typer import Argument, Option
 
 from metashuffle_plugin.bench import cases, output, report
-from metashuffle_plugin.bench.cases import PRECISIONS, PRESETS, Case
+from metashuffle_plugin.bench.cases import PRESETS, Case
 from metashuffle_plugin.bench.output import Output
+from metashuffle_plugin.bench.precisions import PRECISIONS
 from metashuffle_plugin.bench.results import Results
 from metashuffle_plugin.cli.terminal import AsJson, print_json, printing, say
 from metashuffle_plugin.input_error import InputError
@@ -40,8 +41,9 @@ def bench(
     peers: Annotated[
         str | None,
         Option(
-            help="Any of vllm-triton, vllm-tma, vllm-cutlass, fbgemm, grouped-mm, padding and "
-            "slicing, with commas; metashuffle for us alone.",
+            help="Any of vllm-triton, vllm-tma, vllm-cutlass, vllm-humming, vllm-humming-grouped, "
+            "vllm-openai, vllm-wna16, vllm-marlin, fbgemm, grouped-mm, padding and slicing, with "
+            "commas; metashuffle for us alone.",
             show_default="all that are installed",
         ),
     ] = None,

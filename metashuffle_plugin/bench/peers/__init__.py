@@ -12,9 +12,9 @@ from metashuffle_kernels.layer import BoundLayer
 from metashuffle_kernels.problem import Parameters, Spec
 from metashuffle_kernels.providers import fbgemm_wheel
 from metashuffle_plugin.bench.cases import Case
-from metashuffle_plugin.bench.peers import fbgemm, pytorch, vllm
+from metashuffle_plugin.bench.peers import fbgemm, pytorch, vllm, vllm_4bit
 from metashuffle_plugin.bench.peers.pytorch import Layer
-from metashuffle_plugin.bench.reference import routing
+from metashuffle_plugin.bench.reference import activation, routing
 from metashuffle_plugin.bench.results import INVARIANT, OURS
 from metashuffle_plugin.input_error import InputError
 
@@ -22,14 +22,18 @@ from metashuffle_plugin.input_error import InputError
 def ours(
     case: Case, weights: ms.ExpertWeights, batch_invariant: bool = False, force: str = ""
 ) -> BoundLayer:
-    activation = ms.Activation(case.activation)
-    spec = Spec(routing(case), torch.bfloat16, activation, batch_invariant=batch_invariant)
+    spec = Spec(routing(case), torch.bfloat16, activation(case), batch_invariant=batch_invariant)
     spec = replace(spec, force=force, provider="triton") if force else spec
     return BoundLayer(spec, Parameters(weights), spec.dtype)
 
 
 def _vllm_missing() -> str | None:
     return None if find_spec("vllm") else "it is not installed; pip install 'metashuffle[vllm]'"
+
+
+def _humming_missing() -> str | None:
+    absent = "Humming is not installed; pip install humming-kernels"
+    return _vllm_missing() or (None if find_spec("humming") else absent)
 
 
 @dataclass(frozen=True)
@@ -40,14 +44,14 @@ class Peer:
         build: makes the layer for a case.
         refusal: why the layer does not apply to a case, or None.
         missing: if it needs a GPU library, why that cannot be used, or None.
-        compiles: its kernels are built on first use.
+        tried: it gets a trial run, since its kernels are built or loaded on first use.
         eager: it waits for the GPU, and so cannot be captured in a graph.
     """
 
     build: Callable[[Case, ms.ExpertWeights], Layer]
     refusal: Callable[[Case], str | None] = lambda _: None
     missing: Callable[[], str | None] | None = None
-    compiles: bool = False
+    tried: bool = False
     eager: bool = False
 
     def absence(self, device: torch.device) -> str | None:
@@ -57,17 +61,30 @@ class Peer:
         return self.missing() if device.type == "cuda" else "it needs a GPU"
 
 
+_HUMMING = Peer(vllm_4bit.humming, vllm_4bit.humming_refusal, _humming_missing, tried=True)
 PEERS = {
-    OURS: Peer(ours, compiles=True),
-    INVARIANT: Peer(partial(ours, batch_invariant=True), compiles=True),
-    "vllm-triton": Peer(vllm.triton, missing=_vllm_missing, compiles=True),
-    "vllm-tma": Peer(vllm.triton_tma, vllm.tma_refusal, missing=_vllm_missing, compiles=True),
-    "vllm-cutlass": Peer(vllm.cutlass, vllm.cutlass_refusal, missing=_vllm_missing),
-    "fbgemm": Peer(fbgemm.layer, fbgemm.refusal, missing=fbgemm_wheel.refusal, compiles=True),
+    OURS: Peer(ours, tried=True),
+    INVARIANT: Peer(partial(ours, batch_invariant=True), tried=True),
+    "vllm-triton": Peer(vllm.triton, vllm.triton_refusal, _vllm_missing, tried=True),
+    "vllm-tma": Peer(vllm.triton_tma, vllm.tma_refusal, _vllm_missing, tried=True),
+    "vllm-cutlass": Peer(vllm.cutlass, vllm.cutlass_refusal, _vllm_missing),
+    "vllm-humming": _HUMMING,
+    "vllm-humming-grouped": replace(_HUMMING, build=partial(vllm_4bit.humming, grouped=True)),
+    "vllm-openai": Peer(vllm_4bit.openai, vllm_4bit.openai_refusal, _vllm_missing, tried=True),
+    "vllm-wna16": Peer(vllm_4bit.wna16, vllm_4bit.wna16_refusal, _vllm_missing, tried=True),
+    "vllm-marlin": Peer(vllm_4bit.marlin, vllm_4bit.marlin_refusal, _vllm_missing, tried=True),
+    "fbgemm": Peer(fbgemm.layer, fbgemm.refusal, fbgemm_wheel.refusal, tried=True),
     "grouped-mm": Peer(pytorch.grouped_mm, pytorch.grouped_mm_refusal),
     "padding": Peer(pytorch.padding),
     "slicing": Peer(pytorch.slicing, eager=True),
 }
+
+
+def vllms_kernels(case: Case) -> str:
+    """The one peer to show beside a model's layer."""
+    if case.stored.bits > 4:
+        return "vllm-triton"
+    return "vllm-openai" if case.biased and case.precision == "mxfp4" else "vllm-humming"
 
 
 def choose(

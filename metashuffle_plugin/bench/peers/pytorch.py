@@ -1,6 +1,7 @@
 """Layers in plain PyTorch: its grouped GEMM, and the two designs that MetaShuffling replaces."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -8,14 +9,16 @@ import metashuffle_kernels as ms
 from metashuffle_kernels import reference
 from metashuffle_kernels.weights import format_of, projections
 from metashuffle_plugin.bench.cases import Case
+from metashuffle_plugin.bench.reference import activation
 from metashuffle_plugin.bench.timing import Skip
 
 # The form that every timed layer has.
 Layer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
-# Padding is tried only if it needs no more than this: a share of a GPU's memory, or on the CPU.
-_PADDING_GPU_SHARE = 0.3
-_PADDING_CPU_BYTES = 2**31
+# The most that padded rows or a BF16 copy of the weights may take: a share of a GPU's memory, or
+# on the CPU.
+_GPU_SHARE = 0.3
+_CPU_BYTES = 2**31
 
 
 def route(case: Case, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -25,11 +28,13 @@ def route(case: Case, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]
 
 
 def activate(case: Case, x: torch.Tensor) -> torch.Tensor:
-    return reference.activate(x, ms.Activation(case.activation))
+    return reference.activate(x, activation(case))
 
 
 def grouped_mm_refusal(case: Case) -> str | None:
-    return None if case.precision == "bf16" else "torch._grouped_mm takes BF16 only"
+    if case.precision != "bf16":
+        return "torch._grouped_mm takes BF16 only"
+    return "torch._grouped_mm takes no biases" if case.biased else None
 
 
 def grouped_mm(case: Case, weights: ms.ExpertWeights) -> Layer:
@@ -46,23 +51,18 @@ def grouped_mm(case: Case, weights: ms.ExpertWeights) -> Layer:
 
 def slicing(case: Case, weights: ms.ExpertWeights) -> Layer:
     """Read the counts back to the host, and run dense GEMMs on each expert's slice of rows."""
-    w13, w2 = _in_bf16(weights)
+    feed_forward = _dense_experts(case, weights)
 
     def experts(rows: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         slices = enumerate(rows.split(ids.bincount().tolist()))
-        return torch.cat(
-            [activate(case, part @ w13[e].T) @ w2[e].T for e, part in slices if len(part)]
-        )
+        return torch.cat([feed_forward(part, expert) for expert, part in slices if len(part)])
 
     return _on_sorted_rows(case, experts)
 
 
 def padding(case: Case, weights: ms.ExpertWeights) -> Layer:
     """Give every expert T rows, the static size that drops no token, and run batched GEMMs."""
-    w13, w2 = _in_bf16(weights)
-    limit = _PADDING_CPU_BYTES
-    if w2.is_cuda:
-        limit = int(_PADDING_GPU_SHARE * torch.cuda.get_device_properties(w2.device).total_memory)
+    feed_forward, limit = _dense_experts(case, weights), _room(weights.w2.device)
 
     def layer(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         needed = 2 * case.experts * len(x) * (2 * case.hidden + 4 * case.width)
@@ -73,7 +73,7 @@ def padding(case: Case, weights: ms.ExpertWeights) -> Layer:
         places = ids, tokens.unsqueeze(1)
         padded = x.new_zeros(case.experts, *x.shape)
         padded[places] = x.unsqueeze(1) * scores if case.llama4 else x.unsqueeze(1)
-        routes = (activate(case, padded @ w13.mT) @ w2.mT)[places]
+        routes = feed_forward(padded, slice(None))[places]
         return routes.squeeze(1) if case.llama4 else (routes * scores).sum(1)
 
     return layer
@@ -95,9 +95,32 @@ def _on_sorted_rows(case: Case, experts: Layer) -> Layer:
     return layer
 
 
-def _in_bf16(weights: ms.ExpertWeights) -> list[torch.Tensor]:
+def _dense_experts(
+    case: Case, weights: ms.ExpertWeights
+) -> Callable[[torch.Tensor, int | slice], torch.Tensor]:
+    """A function of rows and their expert, or of a batch of rows for each of some experts."""
+    (w13, w2), b13, b2 = _in_bf16(case, weights), weights.w13_bias, weights.w2_bias
+
+    def feed_forward(rows: torch.Tensor, which: int | slice) -> torch.Tensor:
+        both = rows @ w13[which].mT
+        out = activate(case, both if b13 is None else both + b13[which, None]) @ w2[which].mT
+        return out if b2 is None else out + b2[which, None]
+
+    return feed_forward
+
+
+def _room(device: torch.device) -> float:
+    if device.type != "cuda":
+        return _CPU_BYTES
+    return _GPU_SHARE * torch.cuda.get_device_properties(device).total_memory
+
+
+def _in_bf16(case: Case, weights: ms.ExpertWeights) -> list[torch.Tensor]:
     if weights.w2.dtype == torch.bfloat16:
         return [weights.w13, weights.w2]
+    needed = case.experts * replace(case, precision="bf16").expert_bytes
+    if needed > _room(weights.w2.device):
+        raise Skip(f"its BF16 copy of the weights would take {needed / 2**30:.0f} GiB")
     format, experts = format_of(weights), range(len(weights.w2))
     return [
         torch.stack([format.dequantize(each, expert, torch.bfloat16) for expert in experts])

@@ -1,4 +1,4 @@
-"""vLLM's MoE kernels, each behind the router that vLLM gives it."""
+"""vLLM's kernels for BF16 and FP8 weights, each behind the router that vLLM gives it."""
 
 import contextlib
 import importlib
@@ -9,7 +9,8 @@ import torch
 
 import metashuffle_kernels as ms
 from metashuffle_plugin.bench.cases import Case
-from metashuffle_plugin.bench.peers.pytorch import Layer, route
+from metashuffle_plugin.bench.peers import vllm_runner
+from metashuffle_plugin.bench.peers.pytorch import Layer
 
 
 def load() -> None:
@@ -18,28 +19,19 @@ def load() -> None:
         importlib.import_module("vllm.model_executor.layers.fused_moe.experts.triton_moe")
 
 
+def triton_refusal(case: Case) -> str | None:
+    if case.stored.bits > 4 and not case.biased:
+        return None
+    return "it is timed on BF16 and FP8 weights, without biases"
+
+
 def triton(case: Case, weights: ms.ExpertWeights) -> Layer:
     """What `--moe-backend triton` serves with, under vLLM's own tunings."""
-    from vllm.model_executor.layers.fused_moe import config, modular_kernel
-    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+    from vllm.model_executor.layers.fused_moe import config
     from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-    from vllm.model_executor.layers.fused_moe.prepare_finalize import no_dp_ep
-    from vllm.v1.worker import workspace
 
-    activation = MoEActivation(case.activation if case.gated else f"{case.activation}_no_mul")
-    moe_config = config.FusedMoEConfig(
-        num_experts=case.experts,
-        experts_per_token=case.top_k,
-        hidden_dim=case.hidden,
-        intermediate_size=case.width,
-        num_local_experts=case.experts,
-        num_logical_experts=case.experts,
-        activation=activation,
-        device=weights.w2.device,
-        routing_method=config.RoutingMethodType.Default,
-        moe_parallel_config=config.FusedMoEParallelConfig.make_no_parallel(),
-        in_dtype=torch.bfloat16,
-    )
+    moe_config = vllm_runner.moe_config(case, weights.w2.device)
+    vllm_runner.require(TritonExperts, moe_config)
     quant_config = config.FUSED_MOE_UNQUANTIZED_CONFIG
     if case.precision != "bf16":
         quant_config = config.fp8_w8a8_moe_quant_config(
@@ -49,34 +41,12 @@ def triton(case: Case, weights: ms.ExpertWeights) -> Layer:
             per_out_ch_quant=case.precision == "fp8-row",
             block_shape=list(weights.block_shape) if weights.block_shape else None,
         )
-    kernel = modular_kernel.FusedMoEKernel(
-        no_dp_ep.MoEPrepareAndFinalizeNoDPEPModular(), TritonExperts(moe_config, quant_config)
-    )
-    # A workspace for this layer alone: its size then shows in the peak memory, and no other
-    # layer can move it from under a captured graph.
-    manager = workspace.WorkspaceManager(weights.w2.device)
-
-    def layer(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        scores, ids = _route(case, x, logits)
-        with patch.object(workspace, "_manager", manager):
-            return kernel.apply(
-                hidden_states=x,
-                w1=weights.w13,
-                w2=weights.w2,
-                topk_weights=scores,
-                topk_ids=ids,
-                activation=activation,
-                global_num_experts=case.experts,
-                expert_map=None,
-                apply_router_weight_on_input=case.llama4,
-            )
-
-    return layer
+    return vllm_runner.layer(case, TritonExperts(moe_config, quant_config), weights.w13, weights.w2)
 
 
 def tma_refusal(case: Case) -> str | None:
     if case.precision == "fp8-block" and case.block == 128 and case.hidden >= 4096:
-        return None
+        return triton_refusal(case)
     return "it takes FP8 in 128 × 128 blocks, with D of 4,096 or more"
 
 
@@ -89,9 +59,9 @@ def triton_tma(case: Case, weights: ms.ExpertWeights) -> Layer:
 
 
 def cutlass_refusal(case: Case) -> str | None:
-    if case.precision == "fp8-row" and case.gated:
+    if case.precision == "fp8-row" and case.activation in ("silu", "gelu", "gelu_tanh"):
         return None
-    return "it takes gated experts in per-channel FP8"
+    return "it takes plain SwiGLU or GeGLU in per-channel FP8"
 
 
 def cutlass(case: Case, weights: ms.ExpertWeights) -> Layer:
@@ -120,7 +90,7 @@ def cutlass(case: Case, weights: ms.ExpertWeights) -> Layer:
     }
 
     def layer(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        scores, ids = _route(case, x, logits)
+        scores, ids = vllm_runner.routes(case, x, logits)
         if case.llama4:
             x, scores = x * scores.to(x.dtype), torch.ones_like(scores)
         quantized, scale = scaled_fp8_quant(x, use_per_token_if_dynamic=True)
@@ -139,13 +109,3 @@ def cutlass(case: Case, weights: ms.ExpertWeights) -> Layer:
         return out
 
     return layer
-
-
-def _route(case: Case, x: torch.Tensor, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    if case.llama4:  # vLLM routes Llama 4 in plain PyTorch.
-        scores, ids = route(case, logits)
-        return scores, ids.int()
-    from vllm.model_executor.layers.fused_moe import fused_topk
-
-    scores, ids, _ = fused_topk(x, logits, case.top_k, renormalize=True)
-    return scores, ids

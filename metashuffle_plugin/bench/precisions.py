@@ -1,0 +1,41 @@
+"""The ways in which a case's weights can be stored, by the names that `--precision` takes."""
+
+from typing import NamedTuple
+
+
+class Precision(NamedTuple):
+    """The last three fields describe 4-bit weights only."""
+
+    format: str  # In `metashuffle_kernels.formats`.
+    bits: int
+    multiple: int = 1  # D and F must be multiples of it.
+    group: int = 0  # The weights under one scale; 0 for a whole row.
+    scale_bits: int = 0
+    zero_points: bool = False
+
+    def groups(self, inner: int) -> int:
+        return inner // (self.group or inner)
+
+    def matrix_bytes(self, rows: int, inner: int) -> int:
+        """As a checkpoint packs it, with two zero points to a byte."""
+        group_bits = self.scale_bits + self.zero_points * self.bits
+        return rows * (inner * self.bits + self.groups(inner) * group_bits) // 8
+
+
+def int4_name(group: int, zero_points: bool) -> str:
+    return f"int4-{f'g{group}' if group else 'row'}{'-zp' if zero_points else ''}"
+
+
+PRECISIONS = {
+    "bf16": Precision("plain", 16),
+    "fp8-tensor": Precision("fp8", 8),
+    "fp8-row": Precision("fp8", 8),
+    "fp8-block": Precision("fp8", 8, multiple=32),
+    "mxfp4": Precision("mxfp4", 4, multiple=32, group=32, scale_bits=8),
+    "nvfp4": Precision("nvfp4", 4, multiple=16, group=16, scale_bits=8),
+    **{
+        int4_name(group, zero_points): Precision("int4", 4, group or 8, group, 16, zero_points)
+        for group in (32, 64, 128, 0)
+        for zero_points in (False, True)
+    },
+}
