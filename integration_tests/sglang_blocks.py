@@ -11,12 +11,14 @@ from pathlib import Path
 
 import sglang_probe
 import torch
+from block_reference import assert_block_matches
 from checkpoints import Model
 from sglang.srt import distributed, runtime_context
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.topk import BypassedTopKOutput
 from sglang.srt.layers.moe.utils import initialize_moe_config
 from sglang.srt.model_loader import get_model
 from sglang.srt.plugins import load_plugins
@@ -75,10 +77,11 @@ def bare_layer(*, experts=8, top_k=2, size=256, **options: object) -> FusedMoE:
 
 @dataclass
 class Loaded:
-    """A model inside SGLang, with the MoE block of its first layer."""
+    """A model inside SGLang, with the MoE block of one of its layers."""
 
     model: Model
     module: torch.nn.Module
+    layer: int = 0
 
     @classmethod
     def load(cls, model: Model, folder: Path, **options: object) -> "Loaded":
@@ -98,18 +101,33 @@ class Loaded:
     @property
     def block(self) -> torch.nn.Module:
         language_model = getattr(self.module, "language_model", self.module)
-        return language_model.get_submodule(self.model.block_name(0))
+        return language_model.get_submodule(self.model.block_name(self.layer))
 
     def tokens(self, count: int) -> torch.Tensor:
         x = torch.randn(count, self.model.hidden, generator=torch.Generator().manual_seed(0))
         return x.to(self.block.experts.params_dtype)
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
-        gate = self.block.router if self.model.family == "llama4" else self.block.gate
+        gate = self.block.router if hasattr(self.block, "router") else self.block.gate
         if self.model.routes_like_deepseek:  # Their gates give float32 on a GPU.
             x = x.float()
-        return torch.nn.functional.linear(x, gate.weight.to(x.dtype))
+        return torch.nn.functional.linear(x, gate.weight.to(x.dtype), getattr(gate, "bias", None))
 
     def shared_expert(self, x: torch.Tensor) -> torch.Tensor:
         name = "shared_expert" if self.model.family == "llama4" else "shared_experts"
         return getattr(self.block, name)(x).float()
+
+    def check(self, count: int) -> None:
+        """With SGLang's router, and with the logits that it would hand us on a GPU."""
+        block, x = self.block, self.tokens(count)
+        routes = block.topk.forward_native(x, self.logits(x))
+        chosen = (routes.topk_weights.float(), routes.topk_ids.long())
+        bypassed = block.topk.forward_cuda(x, self.logits(x))
+        assert isinstance(bypassed, BypassedTopKOutput)
+        for given in (routes, bypassed):
+            before = x.clone()
+            output = block.experts(x, given)
+            assert torch.equal(x, before)
+            if self.model.has_shared_expert:
+                output = output.float() + self.shared_expert(x)
+            assert_block_matches(self.model, x, chosen, output, layer=self.layer)

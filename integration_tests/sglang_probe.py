@@ -5,6 +5,7 @@ SGLang has no route for that. So a call waits in a file, and /flush_cache runs i
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -59,6 +60,22 @@ def allow_plain_cpu() -> None:
     replace("distributed.parallel_state", "_is_cpu", lambda _: True)
     replace("distributed.parallel_state", "init_model_parallel_group", without_nccl)
     replace("layers.moe.token_dispatcher.standard", "get_device", lambda _: lambda: "cpu")
+
+    def with_mxfp4(methods):
+        return methods | {"mxfp4": sys.modules["sglang.srt.layers.quantization"].Mxfp4Config}
+
+    def on_hopper(config):
+        config._check_scheme_supported = lambda _, least, error=True: least <= 90
+        return config
+
+    # It admits the 4-bit formats only on a GPU, so it is told of a Hopper.
+    replace("layers.quantization", "QUANTIZATION_METHODS", with_mxfp4)
+    compressed = "layers.quantization.compressed_tensors.compressed_tensors"
+    replace(compressed, "CompressedTensorsConfig", on_hopper)
+    for module in ("awq.awq", "marlin_utils"):
+        replace(f"layers.quantization.{module}", "_is_cuda", lambda _: True)
+    for module in ("marlin_utils", "moe_wna16"):
+        replace(f"layers.quantization.{module}", "get_device_capability", lambda _: lambda: (9, 0))
 
 
 def register() -> None:

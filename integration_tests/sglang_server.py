@@ -50,7 +50,8 @@ def write_sglang_checkpoint(model: Model, folder: Path, device: str = "cpu") -> 
 def worker_variables(checkpoint: Path | None = None) -> dict[str, str]:
     """They keep an engine on loopback, and spare it the import of hundreds of other models."""
     models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
-    unused = {path.stem for path in models.glob("*.py")} - {"deepseek_v2", "mllama4", "qwen3_moe"}
+    used = {"deepseek_v2", "gpt_oss", "mllama4", "qwen3_moe"}
+    unused = {path.stem for path in models.glob("*.py")} - used
     if checkpoint is not None:  # The class of its draft has a name that begins alike.
         architecture = json.loads((checkpoint / "config.json").read_text())["architectures"][0]
         definition = f"class {architecture}".encode()

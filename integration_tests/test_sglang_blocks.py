@@ -11,7 +11,7 @@ from block_reference import assert_block_matches, assert_rows_match
 from checkpoints import Model, write_config
 from sglang.srt import runtime_context
 from sglang.srt.arg_groups.model_override_base import resolved_view
-from sglang.srt.layers.moe.topk import BypassedTopKOutput, StandardTopKOutput, TopKOutputFormat
+from sglang.srt.layers.moe.topk import StandardTopKOutput, TopKOutputFormat
 from sglang.srt.layers.quantization import fp8
 from sglang.srt.layers.quantization.w8a8_fp8 import W8A8Fp8Config
 from sglang.srt.layers.quantization.w8a8_int8 import W8A8Int8Config
@@ -51,22 +51,6 @@ def case(model, precision, **options):
     return pytest.param(dataclasses.replace(model, precision=precision), options, id=name)
 
 
-def check_block(loaded, count):
-    """With SGLang's router, and with the logits that it would hand us on a GPU."""
-    block, x = loaded.block, loaded.tokens(count)
-    routes = block.topk.forward_native(x, loaded.logits(x))
-    chosen = (routes.topk_weights.float(), routes.topk_ids.long())
-    bypassed = block.topk.forward_cuda(x, loaded.logits(x))
-    assert isinstance(bypassed, BypassedTopKOutput)
-    for given in (routes, bypassed):
-        before = x.clone()
-        output = block.experts(x, given)
-        assert torch.equal(x, before)
-        if loaded.model.has_shared_expert:
-            output = output.float() + loaded.shared_expert(x)
-        assert_block_matches(loaded.model, x, chosen, output)
-
-
 @pytest.mark.parametrize(
     ("model", "options"),
     [
@@ -86,7 +70,7 @@ def check_block(loaded, count):
 def test_block_matches_its_checkpoint(model, options, tmp_path):
     loaded = load(model, tmp_path, **options)
     for count in (1, 5, 70):
-        check_block(loaded, count)
+        loaded.check(count)
 
 
 @pytest.mark.parametrize("model", [DEEPSEEK, Model("glm")], ids=["deepseek", "glm"])
@@ -132,7 +116,7 @@ def test_triton_kernels_serve_the_block_and_say_so(tmp_path, monkeypatch, caplog
     loaded = load(dataclasses.replace(LLAMA4, precision="channel", width=128), tmp_path)
     assert "provider triton" in caplog.text
     assert "It serves 1 of 1 MoE layers, and routes 1" in caplog.text
-    check_block(loaded, 5)
+    loaded.check(5)
 
 
 def test_sglang_routes_when_it_records_the_routes(tmp_path):
@@ -161,6 +145,16 @@ LAYER_OPTIONS = {
     "biases": ({"with_bias": True}, SWIGLU),
     "gelu": ({"activation": "gelu"}, ms.Activation("gelu")),
     "gelu_tanh": ({"activation": "gelu_tanh"}, ms.Activation("gelu_tanh")),
+    "swiglustep": ({"gemm1_clamp_limit": 0.5}, ms.Activation("swiglustep", 0.5)),
+    "swigluoai": (
+        {"gemm1_alpha": 1.7, "gemm1_clamp_limit": 0.5, "gate_up_interleaved": False},
+        ms.Activation("silu", 0.5, alpha=1.7, beta=1.0),
+    ),
+    "situ": (
+        {"activation": "situ", "gemm1_alpha": 0.5, "gemm1_clamp_limit": 2.0},
+        ms.Activation("situ", gate_cap=0.5, up_cap=2.0),
+    ),
+    "top-k 22": ({"experts": 32, "top_k": 22, "size": 64}, SWIGLU),
     "relu2": ({"activation": "relu2", "is_gated": False}, ms.Activation("relu2")),
 }
 
@@ -225,13 +219,14 @@ def test_torch_compile_keeps_our_experts_at_batch_one():
 
 REFUSED_LAYERS = {
     "biases": {"with_bias": True, "quant_config": W8A8Fp8Config(True)},
-    "situ": {"activation": "situ"},
-    "activation is swiglustep": {"activation": "swiglustep", "swiglu_limit": 7.0},
+    "activation is mish": {"activation": "mish"},
+    "relu2 with gemm1_clamp_limit": {"activation": "relu2", "gemm1_clamp_limit": 7.0},
+    "silu with swiglu_limit": {"gemm1_clamp_limit": 7.0, "swiglu_limit": 10},
+    "interleaved": {"gemm1_alpha": 1.7, "gemm1_clamp_limit": 7.0, "quant_config": BLOCK_FP8},
     "silu without a gate": {"is_gated": False},
     "relu2 with a gate": {"activation": "relu2"},
     "swiglu_limit": {"activation": "gelu", "swiglu_limit": 10},
     "scaling factor": {"routed_scaling_factor": 2.5, "apply_router_weight_on_input": True},
-    "gemm1_alpha": {"gemm1_alpha": 1.7, "gemm1_clamp_limit": 7.0},
     "output apart": {"no_combine": True, "inplace": False},
     "top_k": {"experts": 64, "top_k": 33},
     "W8A8Int8MoEMethod": {"quant_config": W8A8Int8Config({})},
@@ -260,6 +255,14 @@ def test_a_layer_that_changes_while_loading_is_refused_or_given_back(monkeypatch
     monkeypatch.setenv("METASHUFFLE_FALLBACK", "engine")
     finish(model, draft=False)
     assert_is_sglangs(model.experts)
+
+
+def test_a_model_that_puts_its_own_kernel_in_our_place_is_refused():
+    """ERNIE 5.5's low-latency plugin does so."""
+    model = torch.nn.ModuleDict({"experts": bare_layer()})
+    model.experts.quant_method.apply = lambda layer, dispatch_output: dispatch_output
+    with pytest.raises(UnsupportedError, match="has put a kernel of its own in our place"):
+        finish(model, draft=False)
 
 
 def test_a_scale_block_across_gate_and_up_is_refused(monkeypatch):
@@ -305,9 +308,8 @@ def test_an_option_is_refused_before_any_process_starts(options):
 
 
 def test_another_format_is_refused_or_left_to_auto(tmp_path, monkeypatch):
-    awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
-    write_config(QWEN3, tmp_path, quantization_config=awq, dtype="float16")
-    with pytest.raises(UnsupportedError, match="in the format awq"):
+    write_config(QWEN3, tmp_path, quantization_config={"quant_method": "w4afp8"})
+    with pytest.raises(UnsupportedError, match="in the format w4afp8"):
         server_args(tmp_path)
     monkeypatch.setenv("METASHUFFLE_FALLBACK", "engine")
     assert resolved_view(server_args(tmp_path)).moe_runner_backend == "auto"
@@ -326,7 +328,7 @@ def test_another_version_is_refused_or_left_to_auto_in_the_workers_too(monkeypat
 def test_those_who_do_not_select_us_see_no_change(backend):
     arguments = configure(moe_runner_backend=backend, cpu_offload_gb=1)
     assert resolved_view(arguments).moe_runner_backend == backend
-    for options in ({}, REFUSED_LAYERS["situ"]):
+    for options in ({}, REFUSED_LAYERS["activation is mish"]):
         layer = bare_layer(**options)
         assert_is_sglangs(layer)
         assert not hasattr(layer, "metashuffle")

@@ -87,9 +87,9 @@ def test_a_drafts_own_all_to_all_is_refused_or_left_to_auto(speculate, monkeypat
 
 
 def test_a_draft_in_another_format_gets_the_runner_that_sglang_needs(speculate, tmp_path):
-    """Under any other, SGLang fails a bare assertion before we can refuse the draft's experts."""
-    awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
-    draft = write_config(Model("qwen3"), tmp_path / "awq", quantization_config=awq, dtype="float16")
+    """Its experts, if it has any, are then refused one by one."""
+    other = {"quant_method": "w4afp8"}
+    draft = write_config(Model("qwen3"), tmp_path / "draft", quantization_config=other)
     arguments = speculate("STANDALONE", speculative_draft_model_path=str(draft))
     assert resolved_view(arguments).speculative_moe_runner_backend == "auto"
     assert is_ours(bare_layer())

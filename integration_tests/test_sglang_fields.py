@@ -72,7 +72,7 @@ def test_intern_s1_pro_picks_one_expert_in_each_group(load):
         (LLAMA4, "custom_routing_function", None),
         (LLAMA4, "renormalize", True),
         (DEEPSEEK, "custom_routing_function", torch.topk),
-        (DEEPSEEK, "sqrtsoftplus_log1p", True),
+        (DEEPSEEK, "use_grouped_topk", False),
     ],
     ids=lambda value: value.family if isinstance(value, Model) else str(value)[:20],
 )

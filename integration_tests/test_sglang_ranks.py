@@ -32,9 +32,26 @@ LAYOUTS = {
     "tensor": (Model("llama4", "channel", top_k=1), {}, True, (8, 256, 128)),
     "tensor-splits-a-block": (Model("qwen3", "block", width=384), {}, True, (8, 256, 192)),
     "tensor-grouped-routing": (DEEPSEEK, {}, True, (8, 256, 128)),
+    "tensor-splits-an-mxfp4-group": (
+        Model("gpt_oss", "mxfp4-native", width=96),
+        {},
+        True,
+        (8, 256, 32),
+    ),
+    "tensor-int4-zeros": (Model("qwen3", "int4-zeros"), {}, True, (8, 256, 64)),
+    "tensor-splits-an-awq-group": (Model("qwen3", "awq", width=384), {}, True, (8, 256, 96)),
+    "tensor-nvfp4": (Model("qwen3", "nvfp4-modelopt"), {}, True, (8, 256, 64)),
+    "expert-mxfp4": (Model("gpt_oss", "mxfp4-native"), EXPERT, False, (4, 256, 128)),
     "expert": (Model("qwen3", "block"), EXPERT, False, (4, 256, 256)),
     "expert-and-shared-expert": (DEEPSEEK, EXPERT | FUSED_SHARED, False, (5, 256, 256)),
     "load-balancing": (QWEN3, EXPERT | REPLICAS, False, (5, 256, 256)),
+    "load-balancing-awq": (Model("qwen3", "awq"), EXPERT | REPLICAS, False, (5, 256, 128)),
+    "load-balancing-nvfp4": (
+        Model("qwen3", "nvfp4-modelopt"),
+        EXPERT | REPLICAS,
+        False,
+        (5, 256, 128),
+    ),
 }
 
 
@@ -49,7 +66,7 @@ def logs(tmp_path_factory):
     return two_ranks.run(__file__, folder, environment, timeout=300)
 
 
-@pytest.mark.parametrize("check", [*LAYOUTS, "weights-have-moved"])
+@pytest.mark.parametrize("check", LAYOUTS)
 def test_both_ranks_pass(check, logs):
     for log in logs:
         assert f"passed: {check}\n" in log, log[-4000:]
@@ -81,6 +98,8 @@ def run_rank(folder: Path, rank: int) -> None:
     from sglang_blocks import Loaded, configure
     from sglang_probe import allow_plain_cpu
 
+    from metashuffle_plugin.sglang import translation
+
     allow_plain_cpu()
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
     for name, (model, options, we_route, w2_shape) in LAYOUTS.items():
@@ -89,20 +108,22 @@ def run_rank(folder: Path, rank: int) -> None:
         distributed.init_distributed_environment(2, rank, local_rank=rank, backend="gloo")
         distributed.initialize_model_parallel(backend="gloo")
         config = ModelConfig.from_server_args(arguments)
-        if name == "load-balancing":
+        if "enable_eplb" in options:
             placement = expert_location.compute_initial_expert_location_metadata(config, rank)
-            expert_location.set_global_expert_location_metadata(placement)
+            expert_location.set_global_expert_location_metadata(placement, allow_overwrite=True)
         loaded = Loaded.under(arguments, model)
-        assert loaded.block.experts.w2_weight.shape == w2_shape
+        w2 = translation.weights(loaded.block.experts).w2
+        assert w2.shape == w2_shape
         check_sum_of_ranks(loaded, we_route)
+        if "enable_eplb" in options:
+            before = w2.clone()
+            moved = expert_location.ExpertLocationMetadata.init_by_mapping(
+                config, [REBALANCED], rank
+            )
+            ExpertLocationUpdater().update({0: loaded.block.get_moe_weights()}, moved, [0], 1, rank)
+            assert not torch.equal(w2, before)
+            check_sum_of_ranks(loaded, we_route)
         print(f"passed: {name}", flush=True)
-
-    before = loaded.block.experts.w2_weight.clone()
-    moved = expert_location.ExpertLocationMetadata.init_by_mapping(config, [REBALANCED], rank)
-    ExpertLocationUpdater().update({0: loaded.block.get_moe_weights()}, moved, [0], 1, rank)
-    assert not torch.equal(loaded.block.experts.w2_weight, before)
-    check_sum_of_ranks(loaded, we_route=False)
-    print("passed: weights-have-moved", flush=True)
 
 
 if __name__ == "__main__":

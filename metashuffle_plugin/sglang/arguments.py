@@ -1,5 +1,6 @@
 """What the server's arguments decide, before any process is started or any weight is loaded."""
 
+from collections.abc import Callable
 from typing import Any
 
 import sglang
@@ -38,10 +39,18 @@ def accept(server_args: Any) -> None:
         _resolve_to(server_args, "triton")
 
 
-def check_format(server_args: Any) -> None:
+def check_format(server_args: Any, adjust_to_model: Callable[[Any], None]) -> None:
     """Other formats need a runner that SGLang picks only under `auto`, so they are judged here."""
     if (name := model_config_of(server_args).quantization) not in formats.QUANTIZATIONS:
-        _decline(server_args, f"its weights are in the format {name}, and not in {formats.NAMES}")
+        reason = f"its weights are in the format {name}, and not in one of ours ({formats.NAMES})"
+        _decline(server_args, reason)
+        adjust_to_model(server_args)
+    elif name == "modelopt_mixed":  # Models insist on Marlin for weight-only NVFP4 layers.
+        declare_resolution(server_args, NAME, **{TARGET: "marlin"})
+        adjust_to_model(server_args)
+        declare_resolution(server_args, NAME, **{TARGET: "triton"})
+    else:
+        adjust_to_model(server_args)
 
 
 def check_draft(server_args: Any) -> None:
@@ -74,7 +83,7 @@ def _draft_quantization(server_args: Any) -> str | None:
 
 def refusal(options: Any) -> str | None:
     """Why we cannot serve under these server arguments, raw or resolved, or None if we can."""
-    if options.moe_a2a_backend not in (None, "none"):
+    if options.moe_a2a_backend not in (None, *formats.ALL_TO_ALL):
         return (
             f"the all-to-all backend {options.moe_a2a_backend} is not supported; "
             "drop --moe-a2a-backend, since --ep-size works without it"

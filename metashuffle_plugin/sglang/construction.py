@@ -1,4 +1,4 @@
-"""Put SGLang's MoE layers on our experts, or else refuse them or leave them to SGLang."""
+"""Check a loaded model's MoE layers once more, choose who routes, and compile."""
 
 import logging
 import time
@@ -9,20 +9,12 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
 from sglang.srt.runtime_context import get_parallel
 
-from metashuffle_plugin.hosts.fallback import refuse_or_fall_back
+from metashuffle_plugin.hosts.fallback import UnsupportedError, refuse_or_fall_back
 from metashuffle_plugin.sglang import routing, translation
 from metashuffle_plugin.sglang.experts import Experts
+from metashuffle_plugin.sglang.repacking import Repacked
 
 logger = logging.getLogger(__name__)
-
-
-def adopt(layer: FusedMoE) -> None:
-    """Decide on a layer that was just built. `layer.metashuffle` is None if SGLang keeps it."""
-    layer.metashuffle = None
-    if reason := translation.refusal(layer):
-        _leave(layer, reason)
-    else:
-        layer.metashuffle = Experts(layer)
 
 
 def finish(model: torch.nn.Module, *, draft: bool) -> None:
@@ -54,25 +46,26 @@ def finish(model: torch.nn.Module, *, draft: bool) -> None:
 
 def _finish_layer(block: Any, layer: FusedMoE) -> bool:
     """Return whether we route the layer."""
-    if not hasattr(layer, "metashuffle"):
-        adopt(layer)
-    if layer.metashuffle is None:
+    if getattr(layer, "metashuffle", True) is None:
         return False
     # Models and loaders go on changing a layer after it is built.
-    reason = (
+    if reason := (
         translation.block_refusal(block)
         or translation.refusal(layer)
+        or translation.layout_refusal(layer)
         or translation.weights_refusal(layer)
-    )
-    if reason is not None:
+    ):
         _leave(layer, reason)
-        layer.metashuffle.release()
-        layer.metashuffle = None
+        return False
+    if not hasattr(layer, "metashuffle"):
+        layer.metashuffle = Experts(layer)
+    if not layer.metashuffle.attached:
+        _leave(layer, f"{type(block).__name__} has put a kernel of its own in our place")
         return False
 
     # We apply the scaling factor, as SGLang's CUDA runner does. Elsewhere the block would, again.
     scaled = layer.moe_runner_config.routed_scaling_factor is not None
-    if scaled and not layer.w2_weight.is_cuda and hasattr(block, "routed_scaling_factor"):
+    if scaled and not next(layer.parameters()).is_cuda and hasattr(block, "routed_scaling_factor"):
         block.routed_scaling_factor = 1.0
     router = routing.from_logits(block, layer)
     layer.metashuffle.warm_up(router or routing.given_ids(layer))
@@ -82,5 +75,11 @@ def _finish_layer(block: Any, layer: FusedMoE) -> bool:
 
 
 def _leave(layer: FusedMoE, reason: str) -> None:
-    name = layer.layer_name or f"the experts of layer {layer.layer_id}"
+    name = translation.name(layer)
+    if isinstance(layer.quant_method, Repacked):  # None of SGLang's kernels reads these weights.
+        message = f"MetaShuffle cannot serve {name}: {reason}. Select another MoE backend."
+        raise UnsupportedError(message)
     refuse_or_fall_back(name, reason, engine="SGLang")
+    if hasattr(layer, "metashuffle"):
+        layer.metashuffle.release()
+    layer.metashuffle = None

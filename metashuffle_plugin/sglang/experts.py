@@ -12,7 +12,7 @@ from sglang.srt.runtime_context import get_parallel
 
 import metashuffle_kernels as ms
 from metashuffle_plugin.hosts.preparation import LayerCache, pieces, warm_up_for_fp8_rows
-from metashuffle_plugin.sglang import formats, routing, translation
+from metashuffle_plugin.sglang import routing, translation
 
 # The columns that share a scale, in rows that SGLang quantises.
 _FP8_GROUP = 128
@@ -28,9 +28,14 @@ class Experts:
         # Above the runner, which SGLang skips on a CPU and at batch 1 under torch.compile.
         layer.quant_method.apply = self.apply
 
+    @property
+    def attached(self) -> bool:
+        return bool(self._owner.quant_method.apply == self.apply)
+
     def release(self) -> None:
         """Give the layer back to SGLang's `triton` runner."""
-        del self._owner.quant_method.apply
+        if self.attached:
+            del self._owner.quant_method.apply
 
     def warm_up(self, router: routing.Router) -> None:
         """Compile for the loaded weights, and for the calls that `router` describes."""
@@ -70,11 +75,11 @@ class Experts:
         return StandardCombineInput(out)
 
     def _layer(self) -> ms.MoELayer:
-        return self._cache.get(*formats.tensors(self._owner).values())
+        return self._cache.get(*translation.tensors(self._owner).values())
 
     def _prepare(self) -> ms.MoELayer:
         return ms.MoELayer(
-            formats.find(self._owner).weights(self._owner),
+            translation.weights(self._owner),
             self._router.rule,
             dtype=self._owner.params_dtype,
             router_dtype=self._router.dtype,

@@ -2,8 +2,8 @@
 
 SGLang's own extension point, `register_moe_runner_core`, is never reached by the unquantized and
 FP8 methods, which pick their runner from a fixed list. So SGLang is told to build its `triton`
-runner, whose weight layout is ours, and we take over each finished layer. The `ServerArgs` record
-keeps the name that the user gave, and carries it to every worker.
+runner, and we take over each layer as it is built. The `ServerArgs` record keeps the name that the
+user gave, and carries it to every worker.
 """
 
 import functools
@@ -14,7 +14,7 @@ from metashuffle_plugin.hosts.engines import NAME, SGLANG
 from metashuffle_plugin.hosts.guard import guard
 from metashuffle_plugin.sglang.selection import TARGET, selected, selections, serves_draft
 
-# Either of the first two guards alone puts every layer on our experts.
+# Either of the first two guards alone puts every layer on our experts, or refuses it.
 _guard = functools.partial(guard, SGLANG)
 
 
@@ -26,9 +26,9 @@ def register() -> None:
 
     # The first step of resolving the arguments, and the first that acts on the checkpoint's format.
     register_resolution_hook("validate_removed_options")(_check_options_first)
-    register_resolution_hook("handle_model_specific_adjustments")(_check_format_first)
+    register_resolution_hook("handle_model_specific_adjustments")(_check_format)
     register_resolution_hook("handle_speculative_decoding")(_check_draft_after)
-    _guard("sglang.srt.layers.moe.fused_moe_triton.layer", "FusedMoE.__init__", _adopt_layers)
+    _guard("sglang.srt.layers.moe.fused_moe_triton.layer", "FusedMoE.__init__", _build_layers)
     _guard("sglang.srt.model_executor.model_runner", "ModelRunner.load_model", _finish_models)
     fp8 = "sglang.srt.layers.quantization.fp8"
     _guard(fp8, "Fp8MoEMethod._tp_weight_block_sizes", _refine_blocks_alike)
@@ -43,12 +43,13 @@ def _check_options_first(server_args: Any, step: Callable[[Any], None]) -> None:
     step(server_args)
 
 
-def _check_format_first(server_args: Any, step: Callable[[Any], None]) -> None:
+def _check_format(server_args: Any, step: Callable[[Any], None]) -> None:
     if TARGET in selections(server_args):
         from metashuffle_plugin.sglang import arguments
 
-        arguments.check_format(server_args)
-    step(server_args)
+        arguments.check_format(server_args, step)
+    else:
+        step(server_args)
 
 
 def _check_draft_after(server_args: Any, step: Callable[[Any], None]) -> None:
@@ -59,12 +60,15 @@ def _check_draft_after(server_args: Any, step: Callable[[Any], None]) -> None:
         arguments.check_draft(server_args)
 
 
-def _adopt_layers(initialize: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
-    initialize(layer, *args, **kwargs)
-    if selected(draft=getattr(layer, "is_draft", False)):
-        from metashuffle_plugin.sglang.construction import adopt
+def _build_layers(initialize: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+    from sglang.srt.layers.moe.fused_moe_triton.layer import is_draft_moe_model
 
-        adopt(layer)
+    if selected(draft=is_draft_moe_model()):
+        from metashuffle_plugin.sglang.building import build
+
+        build(initialize, layer, *args, **kwargs)
+    else:
+        initialize(layer, *args, **kwargs)
 
 
 def _refine_blocks_alike(block_sizes: Any, method: Any, *args: Any, **kwargs: Any) -> Any:

@@ -67,13 +67,18 @@ def _llama4(block: Any, config: Any, plain: Router) -> Router | None:
     return plain._replace(rule=replace(plain.rule, scoring="sigmoid"))
 
 
-def _deepseek_v3(block: Any, config: Any, plain: Router) -> Router | None:
+def _deepseek(block: Any, config: Any, plain: Router) -> Router | None:
     """With groups and a bias, SGLang scores by sigmoid whatever `scoring_func` says."""
-    grouped = has_values(config, use_grouped_topk=True, custom_routing_function=None)
-    if not grouped or config.correction_bias is None:
+    routes_images = getattr(block.gate, "e_score_correction_bias_vl", None) is not None
+    if config.custom_routing_function or config.correction_bias is None or routes_images:
         return None
-    groups, top_groups = config.num_expert_group, config.topk_group
-    rule = replace(plain.rule, scoring="sigmoid", groups=groups, top_groups=top_groups)
+    if config.use_grouped_topk:
+        groups, top_groups = config.num_expert_group, config.topk_group
+        rule = replace(plain.rule, scoring="sigmoid", groups=groups, top_groups=top_groups)
+    elif config.scoring_func == "sqrtsoftplus":
+        rule = replace(plain.rule, scoring="sqrtsoftplus")
+    else:
+        return None
     return Router(rule, torch.float32, config.correction_bias)
 
 
@@ -82,9 +87,10 @@ _UNGROUPED = {"use_grouped_topk": False, "correction_bias": None}
 _BLOCKS = {
     "sglang.srt.models.mixtral.MixtralMoE": _softmax,
     "sglang.srt.models.qwen3_moe.Qwen3MoeSparseMoeBlock": _softmax,
+    "sglang.srt.models.gpt_oss.GptOssSparseMoeBlock": _softmax,
     "sglang.srt.models.llama4.Llama4MoE": _llama4,
-    "sglang.srt.models.deepseek_v2.DeepseekV2MoE": _deepseek_v3,
-    "sglang.srt.models.glm4_moe.Glm4MoeSparseMoeBlock": _deepseek_v3,
+    "sglang.srt.models.deepseek_v2.DeepseekV2MoE": _deepseek,
+    "sglang.srt.models.glm4_moe.Glm4MoeSparseMoeBlock": _deepseek,
 }
 
 

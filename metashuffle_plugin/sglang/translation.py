@@ -8,39 +8,62 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import support
-from metashuffle_plugin.sglang import arguments, fields, formats
+from metashuffle_plugin.hosts.table import Format
+from metashuffle_plugin.sglang import arguments, fields, formats, loaders
+from metashuffle_plugin.sglang.loaders import Loader
+from metashuffle_plugin.sglang.repacking import Repacked
 
 # Models that build SGLang's MoE layer and, for some batches, pass its weights to another kernel.
 _BYPASSING_MODELS = (
     "sglang.srt.models.beam",
     "sglang.srt.models.inkling",
 )
+_SITU_GATE_CAP = 4.0  # SGLang's default.
+
+
+def name(layer: FusedMoE) -> str:
+    return str(layer.layer_name or f"the experts of layer {layer.layer_id}")
 
 
 def refusal(layer: FusedMoE) -> str | None:
-    """Why we cannot serve `layer`, whose weights need not be loaded yet, or None if we can."""
+    """Why we cannot serve `layer`, whose weights need not exist yet, or None if we can."""
     return (
         arguments.refusal(resolved_view(get_server_args()))
         or _method_refusal(layer)
         or _option_refusal(layer)
+        or _shard_refusal(layer)
         or support.refusal(
             experts=layer.num_experts,
             top_k=layer.top_k,
             hidden=layer.hidden_size,
             width=layer.intermediate_size_per_partition,
             dtype=layer.params_dtype,
-            weight_dtype=layer.w2_weight.dtype,
-            format=formats.find(layer).name,
-            device=layer.w2_weight.device,
-            activation=layer.moe_runner_config.activation,
-            limit=layer.moe_runner_config.swiglu_limit,
-            block_shape=formats.block_shape(layer),
-            static_scales=getattr(layer, "w2_input_scale", None) is not None,
+            weight_dtype=layer.params_dtype,
+            format=format_of(layer)[0].name,
+            device=next(layer.parameters(), torch.empty(0)).device,
             biased=bool(layer.with_bias),
             batch_invariant=batch_invariant(),
         )
-        or _activation_refusal(layer)
     )
+
+
+def layout_refusal(layer: FusedMoE) -> str | None:
+    """Why the weights that SGLang has created will not end up in our layout, or None."""
+    method = loaders.method(layer)
+    on_triton = layer.runner_backend is not None and layer.runner_backend.is_triton()
+    if not on_triton or needs_repacking(layer) != isinstance(layer.quant_method, Repacked):
+        return "SGLang lays out its weights for a kernel that it picks by itself"
+    if layer.with_bias and not hasattr(layer, "w2_weight_bias"):
+        return f"{type(method).__name__} does not load the experts' biases"
+    if getattr(method, "w13_swiglu_interleaved", False):
+        return "its gate and up rows are interleaved; unset SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED"
+    block, width = loaders.block_shape(layer), layer.intermediate_size_per_partition
+    if block is not None and width % block[0]:
+        return (
+            f"the model keeps one FP8 scale block across the gate and up rows of a shard of {width}"
+            " columns; raise --ep-size until the shards hold whole blocks"
+        )
+    return None
 
 
 def block_refusal(block: torch.nn.Module) -> str | None:
@@ -52,34 +75,73 @@ def block_refusal(block: torch.nn.Module) -> str | None:
 
 def weights_refusal(layer: FusedMoE) -> str | None:
     """Why the loaded weights are not ones that we compute with, or None."""
+    method = layer.quant_method
+    if isinstance(method, Repacked) and not method.in_our_layout:
+        return "its loader skipped the step that finishes the weights; use --load-format auto"
     try:
-        formats.find(layer).weights(layer)
-        return fields.QUANTIZATION.refusal(formats.method(layer).get_triton_quant_info(layer))
-    except NotImplementedError:  # ModelOpt shows what its kernel gets only in the call itself.
+        weights(layer)
+        return fields.QUANTIZATION.refusal(method.get_triton_quant_info(layer))
+    except NotImplementedError:  # Not all methods show what a kernel would get.
         return None
     except (TypeError, ValueError) as error:
         return str(error)
 
 
+def format_of(layer: FusedMoE) -> tuple[Format, Loader]:
+    found = formats.find(layer)
+    assert found is not None
+    return found
+
+
+def needs_repacking(layer: FusedMoE) -> bool:
+    return format_of(layer)[1].parts is not None or loaders.is_interleaved(layer)
+
+
+def tensors(layer: FusedMoE) -> dict[str, torch.Tensor | None]:
+    """The layer's own tensors, not copies: SGLang rewrites them on reloads and in rebalancing."""
+    if isinstance(layer.quant_method, Repacked):
+        names = layer.quant_method.names
+    else:
+        scale = "weight_scale_inv" if hasattr(layer, "w2_weight_scale_inv") else "weight_scale"
+        names = {"w13": "w13_weight", "w13_scale": f"w13_{scale}", "w13_bias": "w13_weight_bias"}
+        names |= {"w2": "w2_weight", "w2_scale": f"w2_{scale}", "w2_bias": "w2_weight_bias"}
+        names |= {"input_scale": "w13_input_scale", "intermediate_scale": "w2_input_scale"}
+    return {ours: getattr(layer, theirs, None) for ours, theirs in names.items()}
+
+
+def weights(layer: FusedMoE) -> ms.ExpertWeights:
+    entry, _ = format_of(layer)
+    made: ms.ExpertWeights = entry.weights(entry.name, layer, tensors(layer))
+    return made
+
+
 def _method_refusal(layer: FusedMoE) -> str | None:
-    method = formats.method(layer)
     if type(layer) is not FusedMoE:
         return f"the model runs its experts through its own {type(layer).__name__}"
-    if type(method).__name__ not in formats.BY_METHOD:
-        return f"SGLang loads it with {type(method).__name__}, and not as {formats.NAMES}"
-    if getattr(method, "use_mxfp8", False) or getattr(method, "is_fp4_expert", False):
-        return f"its weights are in MXFP8 or FP4, and not in {formats.NAMES}"
-    if layer.runner_backend is None or not layer.runner_backend.is_triton():
-        return "SGLang lays out its weights for a kernel that it picks by itself"
-    if getattr(method, "w13_swiglu_interleaved", False):
-        return "its gate and up rows are interleaved; unset SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED"
-    block, width = formats.block_shape(layer), layer.intermediate_size_per_partition
-    if block is not None and width % block[0]:
-        return (
-            f"the model keeps one FP8 scale block across the gate and up rows of a shard of {width}"
-            " columns; raise --ep-size until the shards hold whole blocks"
-        )
+    if (found := formats.find(layer)) is None:
+        method = type(loaders.method(layer)).__name__
+        return f"SGLang loads it with {method}, and not as one of ours ({formats.NAMES})"
+    plain_rows = found[0].name == "plain" or _loads_like_gpt_oss(layer)
+    if loaders.is_interleaved(layer) and not plain_rows:
+        return "interleaved gate and up rows are supported only in BF16, FP16 and gpt-oss's MXFP4"
     return None
+
+
+def _loads_like_gpt_oss(layer: FusedMoE) -> bool:
+    """Its loader gives each rank whole groups, and pads the last."""
+    config = layer.quant_config
+    return loaders.is_interleaved(layer) and config is not None and config.get_name() == "mxfp4"
+
+
+def _shard_refusal(layer: FusedMoE) -> str | None:
+    group = format_of(layer)[1].group(loaders.method(layer))
+    width = layer.intermediate_size_per_partition
+    if not group or width % group == 0 or _loads_like_gpt_oss(layer):
+        return None
+    cause = f"a shard of {width} columns cuts a group of {group} weights that share a scale"
+    if width * layer.moe_tp_size % group:
+        return cause
+    return f"{cause}; raise --ep-size until the shards hold whole groups"
 
 
 def _option_refusal(layer: FusedMoE) -> str | None:
@@ -88,37 +150,48 @@ def _option_refusal(layer: FusedMoE) -> str | None:
         return "the model does not declare its top-k"
     if reason := formats.TABLE.activation_refusal(config.activation):
         return reason
-    if layer.with_bias and not hasattr(layer, "w2_weight_bias"):
-        return f"{type(formats.method(layer)).__name__} does not load the experts' biases"
+    try:
+        if config.is_gated != activation(layer).gated:
+            gate = "with" if config.is_gated else "without"
+            return f"the activation {config.activation} {gate} a gate is not supported"
+    except (TypeError, ValueError) as error:
+        return str(error)
     if config.apply_router_weight_on_input and config.routed_scaling_factor not in (None, 1):
         return "a scaling factor on the output, with routing weights on the input, is not supported"
     if config.no_combine or config.no_combine_rows:
         return "the model wants each expert's output apart, and we return only their sum"
-    for option in ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit"):
-        if (value := getattr(config, option)) is not None:
-            return f"an activation with {option}={value} is not supported"
     return fields.RUNNER.refusal(config)
 
 
-def _activation_refusal(layer: FusedMoE) -> str | None:
+def activation(layer: FusedMoE) -> ms.Activation:
+    """What SGLang's `triton` runner makes of the layer's options. Raises where it drops one."""
     config = layer.moe_runner_config
-    if config.is_gated != ms.Activation(config.activation).gated:
-        gate = "with" if config.is_gated else "without"
-        return f"the activation {config.activation} {gate} a gate is not supported"
-    if config.swiglu_limit is not None and config.activation != "silu":
-        return f"swiglu_limit with the activation {config.activation} is not supported"
-    return None
+    names = ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "swiglu_limit")
+    given = {option: value for option in names if (value := getattr(config, option)) is not None}
+    take = given.pop
+    if config.activation == "situ":
+        caps = take("gemm1_alpha", _SITU_GATE_CAP), take("gemm1_clamp_limit", None)
+        result = ms.Activation("situ", gate_cap=caps[0], up_cap=caps[1])
+    elif config.activation != "silu":
+        result = ms.Activation(formats.TABLE.activations[config.activation])
+    elif "gemm1_alpha" in given:
+        alpha, beta = take("gemm1_alpha"), take("gemm1_beta", 1.0)
+        result = ms.Activation("silu", take("gemm1_clamp_limit", None), alpha=alpha, beta=beta)
+    elif "gemm1_clamp_limit" in given:
+        result = ms.Activation("swiglustep", take("gemm1_clamp_limit"))
+    else:
+        result = ms.Activation("silu", take("swiglu_limit", None))
+    for option, value in given.items():
+        raise ValueError(
+            f"the activation {config.activation} with {option}={value} is not supported"
+        )
+    return result
 
 
 def may_get_fp8_rows(layer: FusedMoE) -> bool:
     """Whether the model may quantise the experts' input itself, once or to send it as FP8."""
     asked = envs.SGLANG_OPT_MOE_QUANT_ONCE.get() or get_parallel().enable_prefill_cp
-    return bool(asked) and formats.block_shape(layer) is not None
-
-
-def activation(layer: FusedMoE) -> ms.Activation:
-    config = layer.moe_runner_config
-    return ms.Activation(config.activation, limit=config.swiglu_limit)
+    return bool(asked) and loaders.block_shape(layer) is not None
 
 
 def batch_invariant() -> bool:

@@ -1,0 +1,52 @@
+"""Which of SGLang's methods loads a layer's weights for us."""
+
+import contextlib
+from typing import Any
+
+import msgspec
+from sglang.srt.layers.moe import MoeRunnerBackend
+from sglang.srt.layers.moe.utils import bound_moe_backends, moe_backends_from_flags
+from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+from sglang.srt.runtime_context import get_model
+
+
+class WeightOnlyFp8MoE(compressed_tensors.CompressedTensorsW8A8Fp8MoE):
+    """SGLang has no scheme for these, but the one with dynamic activations has the same tensors."""
+
+    def __init__(self, weights: Any) -> None:
+        super().__init__(weights, weights.model_copy(update={"strategy": "token", "dynamic": True}))
+
+
+def pick(layer: Any) -> Any:
+    if (config := layer.quant_config) is None:
+        return UnquantizedFusedMoEMethod()
+    if weights := _weight_only_fp8(layer):
+        layer.scheme = WeightOnlyFp8MoE(weights)
+        return compressed_tensors.CompressedTensorsFusedMoEMethod(config)
+    # SGLang would give compressed-tensors' MXFP4 names that most models' loaders pass over in
+    # silence. Only Kimi-K3's needs them.
+    layer.serves_fused_mxfp4 &= layer.moe_runner_config.activation == "situ"
+    try:
+        return config.get_quant_method(layer, layer.layer_name) or UnquantizedFusedMoEMethod()
+    except ValueError:  # NVFP4, and some kinds of INT4 and INT8, are loaded only for Marlin.
+        with under_runner("marlin"):
+            return config.get_quant_method(layer, layer.layer_name)
+
+
+def under_runner(name: str) -> contextlib.AbstractContextManager[Any]:
+    """A scope in which SGLang builds layers as if the user had named this runner."""
+    backends = bound_moe_backends() or moe_backends_from_flags()
+    backends = msgspec.structs.replace(backends, runner_backend=MoeRunnerBackend(name))
+    scope: contextlib.AbstractContextManager[Any] = get_model().override(moe_backends=backends)
+    return scope
+
+
+def _weight_only_fp8(layer: Any) -> Any:
+    if not isinstance(layer.quant_config, compressed_tensors.CompressedTensorsConfig):
+        return None
+    scheme = layer.quant_config._get_moe_scheme_dict(layer, layer.layer_name)
+    if not scheme or scheme.get("input_activations") or not (weights := scheme.get("weights")):
+        return None
+    by_channel = (weights.type, weights.num_bits, weights.strategy) == ("float", 8, "channel")
+    return weights if by_channel else None
