@@ -7,8 +7,6 @@ import weakref
 import pytest
 import torch
 from checkpoints import Model, write_checkpoint
-from vllm.config import set_current_vllm_config
-from vllm.model_executor.model_loader import get_model_loader, reload
 from vllm_blocks import DEVICE, Loaded, engine_config
 
 pytestmark = pytest.mark.usefixtures("single_rank")
@@ -128,15 +126,8 @@ def test_reloaded_weights_are_served_and_no_copy_stays(model, tmp_path):
         staged.append(weakref.ref(layer.w13_weight)),
         process(layer),
     )
-    loaded.model = dataclasses.replace(model, seed=1)
-    source = engine_config(write_checkpoint(loaded.model, tmp_path / "second"))
-    weights = get_model_loader(source.load_config).get_all_weights(
-        source.model_config, loaded.module
-    )
-    with set_current_vllm_config(loaded.config):
-        reload.initialize_layerwise_reload(loaded.module)
-        loaded.module.load_weights(weights)
-        reload.finalize_layerwise_reload(loaded.module, loaded.config.model_config)
+    second = dataclasses.replace(model, seed=1)
+    loaded.reload(second, write_checkpoint(second, tmp_path / "second"))
 
     gc.collect()
     assert [reference() for reference in staged] == [None]

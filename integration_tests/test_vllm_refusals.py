@@ -6,6 +6,7 @@ import pytest
 import torch
 import vllm
 from checkpoints import Model, write_config
+from quantized_checkpoints import quantization_config
 from vllm.config import LoRAConfig
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoEKernelOracle
@@ -16,19 +17,14 @@ from metashuffle_plugin.fallback import UnsupportedError
 pytestmark = pytest.mark.usefixtures("single_rank")
 
 QWEN3 = Model("qwen3")
+INT8_ROWS = {"type": "int", "num_bits": 8, "strategy": "token", "dynamic": True}
 
 
-def four_bit(format_name, kind, group_size):
-    weights = {"type": kind, "num_bits": 4, "strategy": "group", "group_size": group_size}
-    scheme = {"targets": ["Linear"], "weights": weights | {"symmetric": True}}
-    if kind == "float":
-        scheme["weights"]["scale_dtype"] = "torch.uint8"
-    return {
-        "quant_method": "compressed-tensors",
-        "format": format_name,
-        "config_groups": {"group_0": scheme},
-        "ignore": [],
-    }
+def packed(name, inputs=None, **weights):
+    config = quantization_config(name, [])
+    group = config["config_groups"]["group_0"]
+    group |= {"weights": group["weights"] | weights, "input_activations": inputs}
+    return config
 
 
 def block_fp8(*block):
@@ -78,16 +74,19 @@ class Case:
 
 
 CASES = {
-    "int4": Case("format other than BF16", quantization=four_bit("pack-quantized", "int", 128)),
-    "mxfp4": Case(
-        "picks its own kernel", quantization=four_bit("mxfp4-pack-quantized", "float", 32)
-    ),
+    "w8a8-int8": Case("format other than BF16", quantization=packed("int8-channel", INT8_ROWS)),
+    "int8-zeros": Case("int8 with zero points", quantization=packed("int8", symmetric=False)),
+    "group": Case("256 of its weights share", quantization=packed("int4", group_size=256)),
+    "width": Case("multiples of 32", {"width": 48}, precision="mxfp4"),
+    "dropped-4-bit-bias": Case("drops the experts' biases", {"has_bias": True}, precision="nvfp4"),
+    "interleaved-fp8": Case("interleaved", {"activation": "swigluoai"}, precision="block"),
+    "interleaved-int4": Case("interleaved", {"activation": "swigluoai"}, precision="int4"),
+    "no-cap": Case("situ is not usable", {"activation": "situ"}),
     "fp8-block": Case("block_shape", quantization=block_fp8(256, 256)),
     "lora": Case("LoRA on experts .* drop --enable-lora", change=enable_lora),
     "dropped-bias": Case("drops the experts' biases", {"has_bias": True}, precision="channel"),
-    "activation": Case("activation is swigluoai", {"activation": "swigluoai"}),
     "gated-relu2": Case("activation is relu2,", {"activation": "relu2"}),
-    "limit": Case("limit on the activation gelu", {"activation": "gelu", "swiglu_limit": 7.0}),
+    "limit": Case("limit 7.0 on the activation gelu", {"activation": "gelu", "swiglu_limit": 7.0}),
     "alpha": Case("alpha 1.702", {"swiglu_alpha": 1.702}),
     "top-k": Case("top_k .*33", {"experts": 64, "top_k": 33}),
     "elastic-ep": Case("drop --enable-elastic-ep", change=enable_elastic_ep),
@@ -117,7 +116,7 @@ def test_fallback_gives_what_auto_gives_and_says_so(case, tmp_path, monkeypatch,
 def test_fallback_is_decided_layer_by_layer(tmp_path, monkeypatch):
     monkeypatch.setenv("METASHUFFLE_FALLBACK", "engine")
     config = engine_config(write_config(QWEN3, tmp_path))
-    left = bare_layer(config, activation="swigluoai", prefix="model.layers.0.experts")
+    left = bare_layer(config, swiglu_alpha=1.702, prefix="model.layers.0.experts")
     served = bare_layer(config, prefix="model.layers.1.experts")
     assert left.routed_experts.quant_method.experts_cls.__module__.startswith("vllm.")
     assert served.routed_experts.quant_method.experts_cls.__name__ == "MetaShuffleRoutedExperts"
@@ -171,6 +170,6 @@ def test_oracles_are_restored_after_a_layer_and_after_a_refusal(tmp_path):
     config = engine_config(write_config(QWEN3, tmp_path))
     bare_layer(config)
     with pytest.raises(UnsupportedError):
-        bare_layer(config, activation="swigluoai", prefix="model.layers.1.experts")
+        bare_layer(config, swiglu_alpha=1.702, prefix="model.layers.1.experts")
     assert oracles() == before
     assert before[0].__module__.startswith("vllm.")

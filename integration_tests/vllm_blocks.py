@@ -17,7 +17,8 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
-from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader import get_model, get_model_loader, reload
+from vllm.model_executor.model_loader.reload import direct as direct_reload
 from vllm.v1.worker.workspace import init_workspace_manager
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -28,6 +29,7 @@ _CLASSES = {
     "mixtral": "MixtralForCausalLM",
     "deepseek_v2": "DeepseekV3ForCausalLM",
     "glm4_moe": "Glm4MoeForCausalLM",
+    "gpt_oss": "GptOssForCausalLM",
 }
 
 
@@ -82,11 +84,12 @@ def bare_layer(config: VllmConfig, *, experts=8, top_k=2, width=256, **options) 
 
 @dataclass
 class Loaded:
-    """A model inside vLLM. Calling it runs the MoE block of the first layer."""
+    """A model inside vLLM. Calling it runs the MoE block of one layer."""
 
     model: Model
     config: VllmConfig
     module: torch.nn.Module
+    layer: int = 0
 
     @classmethod
     def load(cls, model: Model, config: VllmConfig) -> "Loaded":
@@ -95,7 +98,7 @@ class Loaded:
 
     @property
     def block(self) -> torch.nn.Module:
-        return self.module.get_submodule(self.model.block_name(0))
+        return self.module.get_submodule(self.model.block_name(self.layer))
 
     @property
     def routed_experts(self) -> torch.nn.Module:
@@ -117,16 +120,32 @@ class Loaded:
     @torch.inference_mode()
     def routes(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The weights and ids that vLLM's own router gives."""
-        gate = self.block.router if self.model.family == "llama4" else self.block.gate
+        gate = getattr(self.block, "router", None) or self.block.gate
         with forward_pass(self.config, len(x)):
-            logits = gate(x)[0]
+            logits = gate(x) if self.model.family == "gpt_oss" else gate(x)[0]
             if self.model.routes_like_deepseek and self.routed_experts.quant_method.is_monolithic:
                 logits = logits.float()  # Or vLLM may round the scores, which we do not.
             weights, ids = self.block.experts.router.select_experts(x, logits)
         return weights.float().cpu(), ids.long().cpu()
 
+    def reload(self, model: Model, folder: Path, *, direct: bool = False) -> None:
+        """In one of vLLM's two ways. The direct one needs VLLM_RELOAD_MODE from the start."""
+        source, self.model = engine_config(folder), model
+        loader = get_model_loader(source.load_config)
+        weights = loader.get_all_weights(source.model_config, self.module)
+        with set_current_vllm_config(self.config):
+            if direct:
+                direct_reload.begin_direct_reload(self.module)
+                self.module.load_weights(weights)
+                device = torch.device(DEVICE)
+                direct_reload.finish_direct_reload(self.module, self.config.model_config, device)
+            else:
+                reload.initialize_layerwise_reload(self.module)
+                self.module.load_weights(weights)
+                reload.finalize_layerwise_reload(self.module, self.config.model_config)
+
     def assert_right(self, x: torch.Tensor, output: torch.Tensor, *, fp8: bool = False) -> None:
         """Compare the block's output with the checkpoint's experts, applied in float32."""
         from block_reference import assert_block_matches  # It loads our kernels' package.
 
-        assert_block_matches(self.model, x, self.routes(x), output, fp8=fp8)
+        assert_block_matches(self.model, x, self.routes(x), output, fp8=fp8, layer=self.layer)

@@ -1,22 +1,40 @@
 """Build one vLLM MoE layer on our experts, or else refuse it or leave it to vLLM."""
 
 from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
 
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
 from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
 
 from metashuffle_plugin.hosts.fallback import UnsupportedError, refuse_or_fall_back
-from metashuffle_plugin.vllm import formats, oracles, routing, translation
+from metashuffle_plugin.vllm import (
+    admission,
+    decoding,
+    formats,
+    oracles,
+    routing,
+    sources,
+    translation,
+)
 from metashuffle_plugin.vllm.experts import MetaShuffleExperts, MetaShuffleRoutedExperts
 
 
 def build_layer(
-    layer: RoutedExperts, name: str, config: FusedMoEConfig, initialize: Callable[[], None]
+    layer: RoutedExperts,
+    name: str,
+    config: FusedMoEConfig,
+    quantized: bool,
+    initialize: Callable[[], None],
 ) -> None:
     """Run `initialize`, which is vLLM's constructor for `layer`, with our experts on offer."""
     before = [(target, dict(vars(target))) for target in (layer, config)]
-    reason = oracles.changed_internal() or _initialize_with_our_experts(layer, initialize)
+    reason = _initialize_with_our_experts(layer, initialize, quantized)
     if reason is None:
         return
     refuse_or_fall_back(name, reason, engine="vLLM")
@@ -36,17 +54,27 @@ def take_over_routing(layer: RoutedExperts, router: object) -> None:
 
 
 def _initialize_with_our_experts(
-    layer: RoutedExperts, initialize: Callable[[], None]
+    layer: RoutedExperts, initialize: Callable[[], None], quantized: bool
 ) -> str | None:
     """Return None if the layer now runs on our experts, or else the reason why it does not."""
+    if reason := oracles.changed_internal(quantized):
+        return reason
 
     def admit(weight_key: QuantKey | None, activation_key: QuantKey | None) -> None:
-        if reason := translation.refusal(layer, weight_key, activation_key):
-            raise UnsupportedError(reason)
-        layer.metashuffle_format = formats.find(weight_key, activation_key)
+        layer.metashuffle_format = admission.by_keys(layer, weight_key, activation_key)
+
+    def get_method(*args: Any) -> FusedMoEMethodBase:
+        method = type(layer)._get_quant_method(layer, *args)
+        if stored := _to_decode(method):
+            layer.metashuffle_format = admission.as_stored(layer, stored)
+            decoding.adopt(method, stored, MetaShuffleExperts)
+        return method
 
     try:
-        with oracles.redirect(MetaShuffleExperts, admit):
+        with (
+            oracles.redirect(MetaShuffleExperts, admit, quantized),
+            patch.object(layer, "_get_quant_method", get_method),
+        ):
             initialize()
     except UnsupportedError as error:
         return str(error)
@@ -61,8 +89,20 @@ def _initialize_with_our_experts(
     if getattr(layer.quant_method, "experts_cls", None) is not MetaShuffleExperts:
         return f"vLLM loads it with {method.__name__}, which picks its own kernel"
     # A model's own method may hook further steps into the experts, which we would skip.
-    if not method.__module__.startswith("vllm.model_executor.layers."):
+    in_layers = method.__module__.startswith("vllm.model_executor.layers.")
+    if not in_layers and method.__name__ not in formats.SOURCES:
         return f"the model runs its experts through its own {method.__name__}"
+    if translation.is_interleaved(layer.moe_config) and not hasattr(layer.quant_method, "stored"):
+        return admission.INTERLEAVED
     if layer.moe_config.has_bias and not hasattr(layer, "w2_bias"):
         return f"{method.__name__} drops the experts' biases; use a BF16 or native FP8 checkpoint"
+    return None
+
+
+def _to_decode(method: FusedMoEMethodBase) -> sources.Stored | None:
+    """What `method` will load, if we are to take over from it."""
+    if source := formats.SOURCES.get(method.method_name):
+        return source.read(method)
+    if type(method) is UnquantizedFusedMoEMethod and translation.is_interleaved(method.moe):
+        return sources.UNQUANTIZED
     return None

@@ -28,7 +28,7 @@ def _accept(*_: object) -> bool:
 class _Experts(mk.FusedMoEExperts):
     """What both kinds share: vLLM's questions, and the prepared layer."""
 
-    # vLLM offers us a layer only after `translation.refusal` has passed it.
+    # vLLM offers us a layer only after `admission.py` has passed it.
     _supports_current_device = staticmethod(_accept)
     _supports_no_act_and_mul = staticmethod(_accept)
     _supports_activation = staticmethod(_accept)

@@ -14,18 +14,17 @@ ROUTER = Fields(
     idle="_routing_replay_out capture_fn image_sentinel_lo shared_expert_weight skip_padding",
     bias_vl=None,
 )
-# The idle fields are for vLLM's loader and runner, or for formats and activations that we refuse.
+# The idle fields are for vLLM's loader and runner, or for kernels of its own.
 LAYER = Fields(
     handled="""num_experts experts_per_token hidden_dim intermediate_size_per_partition activation
         device routing_method moe_parallel_config in_dtype router_logits_dtype moe_backend
         max_num_tokens has_bias is_lora_enabled has_hash_routing require_decomposed_backend
-        swiglu_limit swiglu_alpha swiglu_beta""",
+        swiglu_limit swiglu_alpha swiglu_beta activation_situ_beta activation_situ_linear_beta""",
     idle="""intermediate_size num_local_experts num_logical_experts hidden_dim_unpadded
         intermediate_size_per_partition_unpadded intermediate_pad tp_shard_with_padding
         elastic_ep_max_dp_size shared_expert_prefix skip_final_all_reduce max_capture_size
-        _defer_moe_finalize defer_moe_finalize_max_num_tokens activation_situ_beta
-        activation_situ_linear_beta rocm_aiter_fmoe_enabled is_fused_shared_expert_requested
-        qat_activation_key use_mxfp4_w4a4_dsv4""",
+        _defer_moe_finalize defer_moe_finalize_max_num_tokens rocm_aiter_fmoe_enabled
+        is_fused_shared_expert_requested qat_activation_key use_mxfp4_w4a4_dsv4""",
 )
 RANKS = Fields(
     handled="pcp_size dp_size ep_size sp_size use_ep all2all_backend enable_eplb",

@@ -2,15 +2,22 @@
 
 from typing import Any
 
+import torch
+
 import metashuffle_kernels as ms
 from metashuffle_plugin.hosts.engines import NAME
 from metashuffle_plugin.hosts.table import FP8, PLAIN, Format, Scheme, Table
+from metashuffle_plugin.vllm import sources
 
-# vLLM's types as `Scheme` names them. Any other keeps vLLM's name, and so matches no entry.
-_NUMBERS = {"torch.float8_e4m3fn": "float8", "torch.uint8": "float4", "torch.int8": "int8"}
-_NUMBERS |= {"uint4b8": "int4", "uint4": "int4", "uint8b128": "int8"}
-_SCALES = dict.fromkeys(("torch.float32", "torch.float16", "torch.bfloat16"), "float")
-_SCALES |= {"torch.uint8": "e8m0", "torch.float8_e4m3fn": "e4m3"}
+ALL_TO_ALL = (
+    "allgather_reducescatter",
+    # These send each rank only the rows for its experts, as one [T, D] tensor with global ids.
+    "deepep_high_throughput",
+    "flashinfer_all2allv",
+    "flashinfer_nvlink_one_sided",
+    "flashinfer_nvlink_two_sided",
+)
+LORA = False
 
 
 def _in_place(layer: Any, quant: Any) -> ms.ExpertWeights:
@@ -28,6 +35,29 @@ def _in_place(layer: Any, quant: Any) -> ms.ExpertWeights:
         w13_bias=quant.w1_bias,
         w2_bias=quant.w2_bias,  # Under TP, vLLM loads it on the first rank and zeros on the rest.
     )
+
+
+def _decoded(layer: Any, quant: Any) -> ms.ExpertWeights:
+    """The layer's own tensors, as `decoding.py` leaves them."""
+    return ms.ExpertWeights(
+        layer.w13_weight,
+        layer.w2_weight,
+        layer.w13_weight_scale,
+        layer.w2_weight_scale,
+        gated=layer.moe_config.is_act_and_mul,
+        w13_bias=quant.w1_bias,
+        w2_bias=quant.w2_bias,
+        format=layer.metashuffle_format.name,
+        w13_zero=getattr(layer, "w13_zero", None),
+        w2_zero=getattr(layer, "w2_zero", None),
+        w13_global_scale=getattr(layer, "w13_global_scale", None),
+        w2_global_scale=getattr(layer, "w2_global_scale", None),
+    )
+
+
+def _schemes(weights: str, scales: str, *activations: str) -> tuple[Scheme, ...]:
+    """Rows keep the model's dtype, also if the checkpoint would have them quantised."""
+    return tuple(Scheme(weights, each, scales) for each in (None, *activations))
 
 
 def _unquantized_oracle(experts: Any, answer: Any) -> dict[str, Any]:
@@ -51,25 +81,76 @@ def _fp8_oracle(experts: Any, answer: Any) -> dict[str, Any]:
     }
 
 
-# A `loader` redirects vLLM's oracle: given our experts' class and `answer(oracle, backend)`, it
-# returns the names that `oracles.redirect` replaces, and by what.
+_COMPRESSED = "compressed-tensors"
+_INT4 = Scheme("int4"), Scheme("int4", symmetric=False)
+
+# A `loader` is either the methods in `sources.py` that we take over from, or a function that
+# redirects vLLM's oracle: given our experts' class and `answer(oracle, backend)`, it returns the
+# names that `oracles.redirect` replaces, and by what.
 TABLE = Table(
     formats={
         "BF16, FP16": Format("plain", (PLAIN,), (None,), _in_place, _unquantized_oracle),
         "FP8 with FP8 activations": Format(
-            "fp8", (FP8,), ("fp8", "modelopt", "compressed-tensors"), _in_place, _fp8_oracle
+            "fp8", (FP8,), ("fp8", "modelopt", _COMPRESSED), _in_place, _fp8_oracle
+        ),
+        "MXFP4": Format(
+            "mxfp4",
+            _schemes("float4", "e8m0", "float4", "float8"),
+            ("mxfp4", "fp8", _COMPRESSED),
+            _decoded,
+            sources.MXFP4,
+        ),
+        "NVFP4": Format(
+            "nvfp4",
+            _schemes("float4", "e4m3", "float4"),
+            ("modelopt", "fp8", _COMPRESSED),
+            _decoded,
+            sources.NVFP4,
+        ),
+        "MXFP8": Format(
+            "mxfp8",
+            _schemes("float8", "e8m0", "float8"),
+            ("modelopt", "mxfp8", _COMPRESSED),
+            _decoded,
+            sources.MXFP8,
+        ),
+        "weight-only INT4": Format(
+            "int4", _INT4, ("awq", "gptq", "moe_wna16", _COMPRESSED), _decoded, sources.INTEGERS
+        ),
+        "weight-only INT8": Format(
+            "int8",
+            (Scheme("int8"),),
+            ("gptq", "moe_wna16", _COMPRESSED),
+            _decoded,
+            sources.INTEGERS,
         ),
     },
-    # vLLM's "relu2" has a gate, and ours has none.
-    activations={"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "relu2_no_mul": "relu2"},
+    activations={
+        "silu": "silu",
+        "gelu": "gelu",
+        "gelu_tanh": "gelu_tanh",
+        "relu2_no_mul": "relu2",  # vLLM's "relu2" has a gate, and ours has none.
+        "swigluoai": "silu",
+        "swigluoai_uninterleave": "silu",
+        "swiglustep": "swiglustep",
+        "situ": "situ",
+    },
 )
 NAMES = " or ".join(TABLE.formats)
+SOURCES = {
+    method: source
+    for entry in TABLE.formats.values()
+    if not callable(entry.loader)
+    for source in entry.loader
+    for method in source.methods
+}
 
 
 def find(weights: Any, activations: Any) -> Format | None:
-    """By the layer's two `QuantKey`s, of which None is unquantized."""
-    keys = weights, activations
-    stored, given = (key and _NUMBERS.get(str(key.dtype), str(key.dtype)) for key in keys)
-    scales = str(weights.scale.dtype) if weights else "float"
-    symmetric = all(key.symmetric for key in keys if key)
-    return TABLE.find(Scheme(stored, given, _SCALES.get(scales, scales), symmetric))
+    """By the two `QuantKey`s that a redirected oracle was asked about. None is unquantized."""
+    keys = [key for key in (weights, activations) if key is not None]
+    if not keys:
+        return TABLE.find(PLAIN)
+    kinds = [(key.dtype, key.scale.dtype, key.scale2, key.symmetric) for key in keys]
+    is_fp8 = kinds == 2 * [(torch.float8_e4m3fn, torch.float32, None, True)]
+    return TABLE.find(FP8) if is_fp8 else None

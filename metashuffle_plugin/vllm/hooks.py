@@ -1,7 +1,7 @@
 """Every point at which we attach to vLLM.
 
 vLLM's own extension point, `Platform.get_moe_backends`, reaches FP8 layers only and would put us
-first under `--moe-backend auto`. So `register` guards four functions instead. A guard passes
+first under `--moe-backend auto`. So `register` guards a few functions instead. A guard passes
 straight through unless the backend's name is ours. vLLM's kernel oracles are redirected only
 while one of our layers is being built.
 """
@@ -25,6 +25,8 @@ def register() -> None:
     guard(VLLM, "vllm.config.kernel", "KernelConfig.set_platform_defaults", _check_version_first)
     guard(VLLM, f"{_MOE}.routed_experts", "RoutedExperts.__init__", _build_our_layers)
     guard(VLLM, f"{_MOE}.runner.moe_runner", "MoERunner.__init__", _offer_to_route)
+    loader = "vllm.model_executor.model_loader.utils"
+    guard(VLLM, loader, "record_metadata_for_reloading", _report_bypasses)
 
 
 def _accept_our_name(validate: Any, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +62,8 @@ def _build_our_layers(initialize: Any, layer: Any, *args: Any, **kwargs: Any) ->
 
     _log_through_vllm()
     name = args[0] if args else kwargs["layer_name"]
-    return build_layer(layer, name, config, lambda: initialize(layer, *args, **kwargs))
+    quantized = (args[3] if len(args) > 3 else kwargs.get("quant_config")) is not None
+    return build_layer(layer, name, config, quantized, lambda: initialize(layer, *args, **kwargs))
 
 
 def _offer_to_route(initialize: Any, runner: Any, *args: Any, **kwargs: Any) -> None:
@@ -70,6 +73,19 @@ def _offer_to_route(initialize: Any, runner: Any, *args: Any, **kwargs: Any) -> 
         from metashuffle_plugin.vllm.construction import take_over_routing
 
         take_over_routing(runner.routed_experts, runner.router)
+
+
+def _report_bypasses(record: Any, model: Any) -> Any:
+    """Every loader calls this on the model that it has built, before any weight is read."""
+    from vllm.config import get_current_vllm_config_or_none
+
+    config = get_current_vllm_config_or_none()
+    if config is not None and config.kernel_config.moe_backend == NAME:
+        from metashuffle_plugin.vllm import bypasses
+
+        _log_through_vllm()
+        bypasses.report(model)
+    return record(model)
 
 
 def _log_through_vllm() -> None:

@@ -5,15 +5,9 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
 
 from metashuffle_kernels.limits import MAX_TOKENS
+from metashuffle_plugin.vllm.formats import ALL_TO_ALL
 
-_ALL_GATHER = "allgather_reducescatter"
-# These send each rank only the rows for its experts, as one [T, D] tensor with global ids.
-_CONTIGUOUS = (
-    "deepep_high_throughput",
-    "flashinfer_all2allv",
-    "flashinfer_nvlink_one_sided",
-    "flashinfer_nvlink_two_sided",
-)
+_ALL_GATHER, *_CONTIGUOUS = ALL_TO_ALL
 
 
 def refusal(config: FusedMoEConfig) -> str | None:

@@ -24,8 +24,12 @@ _RENORMALIZES = {
     RoutingMethodType.Renormalize: True,
     RoutingMethodType.RenormalizeNaive: True,
 }
-# Sigmoid scores with a correction bias, renormalised: with expert groups, and without.
-_BIASED = (RoutingMethodType.DeepSeekV3, RoutingMethodType.MiniMax2)
+# The renormalised scores with a correction bias.
+_BIASED = {
+    RoutingMethodType.DeepSeekV3: "sigmoid",
+    RoutingMethodType.MiniMax2: "sigmoid",
+    RoutingMethodType.DeepseekV4: "sqrtsoftplus",
+}
 
 
 def can_replace(router: object, layer: RoutedExperts) -> bool:
@@ -97,7 +101,7 @@ def _biased_rule(layer: RoutedExperts) -> ms.Routing | None:
         return None
     return ms.Routing(
         top_k,
-        scoring="sigmoid",
+        scoring=_BIASED[config.routing_method],
         renormalize=True,
         weight_on_input=layer.apply_router_weight_on_input,
         groups=groups,

@@ -1,76 +1,21 @@
 """vLLM's description of a MoE layer, put into the terms of `metashuffle_kernels`."""
 
-import torch
-from vllm import envs
-from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
 
 import metashuffle_kernels as ms
-from metashuffle_kernels import support
 from metashuffle_plugin.hosts.fallback import UnsupportedError
-from metashuffle_plugin.vllm import fields, formats, ranks
-from metashuffle_plugin.vllm.formats import NAMES, TABLE
+from metashuffle_plugin.vllm import fields
+from metashuffle_plugin.vllm.formats import TABLE
 
-
-def refusal(
-    layer: RoutedExperts, weight_key: QuantKey | None, activation_key: QuantKey | None
-) -> str | None:
-    """Why we cannot serve `layer`, whose weights need not exist yet, or None if we can."""
-    config = layer.moe_config
-    if (format := formats.find(weight_key, activation_key)) is None:
-        return f"it has {weight_key} weights and {activation_key} activations, not {NAMES}"
-    return (
-        _option_refusal(layer)
-        or fields.layer_refusal(config, weight_key, activation_key)
-        or ranks.refusal(config)
-        or support.refusal(
-            experts=config.num_experts,
-            top_k=config.experts_per_token,
-            hidden=config.hidden_dim,
-            width=config.intermediate_size_per_partition,
-            dtype=config.in_dtype,
-            weight_dtype=layer.params_dtype if weight_key is None else weight_key.dtype,
-            format=format.name,
-            device=torch.device(config.device),
-            activation=TABLE.activations[config.activation.value],
-            limit=config.swiglu_limit or None,
-            block_shape=_block_shape(weight_key),
-            static_scales=activation_key is not None and activation_key.scale.static,
-            biased=config.has_bias,
-            batch_invariant=envs.VLLM_BATCH_INVARIANT,
-        )
-    )
-
-
-def _block_shape(weight_key: QuantKey | None) -> tuple[int, int] | None:
-    if weight_key is None:
-        return None
-    rows, inner = weight_key.scale.group_shape  # -1 stands for a whole dimension.
-    return (rows, inner) if min(rows, inner) > 0 else None
-
-
-def _option_refusal(layer: RoutedExperts) -> str | None:
-    config = layer.moe_config
-    if config.is_lora_enabled:
-        return "LoRA on experts is not supported; drop --enable-lora"
-    name = config.activation.value
-    if reason := TABLE.activation_refusal(name):
-        return reason
-    if config.swiglu_limit and name != "silu":
-        return f"a limit on the activation {name} is not supported"
-    if config.swiglu_alpha not in (None, 1.0) or config.swiglu_beta not in (None, 0.0):
-        return (
-            f"SwiGLU with alpha {config.swiglu_alpha} and beta {config.swiglu_beta} "
-            "is not supported"
-        )
-    if layer.expert_map_manager.num_fused_shared_experts:
-        return "shared experts fused into the routed ones are not supported"
-    # It builds experts without showing them the layer and its weights.
-    if get_current_vllm_config().load_config.load_format == "ipc_cache":
-        return "weights from vLLM's weight cache are not supported; pass another --load-format"
-    return None
+# The options that vLLM's activations read, and their values where the layer sets none.
+_OPTIONS: dict[str, dict[str, float | None]] = {
+    "silu": {"limit": None},
+    "swigluoai": {"limit": 7.0, "alpha": 1.702, "beta": 1.0},
+    "swigluoai_uninterleave": {"limit": None, "alpha": 1.0, "beta": 0.0},
+    "swiglustep": {"limit": 7.0},
+    "situ": {"gate_cap": None, "up_cap": None},
+}
 
 
 def expert_weights(layer: RoutedExperts, quant: FusedMoEQuantConfig) -> ms.ExpertWeights:
@@ -81,6 +26,33 @@ def expert_weights(layer: RoutedExperts, quant: FusedMoEQuantConfig) -> ms.Exper
     return layer.metashuffle_format.weights(layer, quant)
 
 
+def is_interleaved(config: FusedMoEConfig) -> bool:
+    """Whether the rows of gate and up take turns in the checkpoint, as gpt-oss's do."""
+    return config.activation.value == "swigluoai"
+
+
 def activation(config: FusedMoEConfig) -> ms.Activation:
-    # Model configurations write a limit of 0 for "none".
-    return ms.Activation(TABLE.activations[config.activation.value], config.swiglu_limit or None)
+    """Raises `UnsupportedError` for an activation or an option that we would not follow."""
+    name = config.activation.value
+    if reason := TABLE.activation_refusal(name):
+        raise UnsupportedError(reason)
+    up_cap = config.activation_situ_linear_beta
+    given = {
+        "limit": config.swiglu_limit or None,  # Model configurations write 0 for "none".
+        "alpha": config.swiglu_alpha,
+        "beta": config.swiglu_beta,
+        "gate_cap": config.activation_situ_beta,
+        "up_cap": up_cap if up_cap is not None and up_cap > 0 else None,
+    }
+    options = dict(_OPTIONS.get(name, {}))
+    for option, value in given.items():
+        if value is None:
+            continue
+        if option in options:
+            options[option] = value
+        elif value != getattr(ms.Activation(), option):
+            raise UnsupportedError(f"{option} {value} on the activation {name} is not supported")
+    try:
+        return ms.Activation(TABLE.activations[name], **options)  # type: ignore[arg-type]
+    except ValueError as error:
+        raise UnsupportedError(f"its activation {name} is not usable ({error})") from None
