@@ -6,10 +6,11 @@ The output head is the embedding moved down by one row, so the most likely next 
 while the log-probabilities of all other tokens follow the experts' output closely.
 """
 
+import functools
 import json
 import math
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import quantized_checkpoints as packed
@@ -91,6 +92,18 @@ def write_checkpoint(model: Model, folder: Path, device: str = "cpu") -> Path:
     return folder
 
 
+def write_dequantized(model: Model, folder: Path, device: str = "cpu") -> Path:
+    """The BF16 checkpoint whose routed experts have the values of `model`'s."""
+    plain = replace(model, precision="bf16")
+    write_checkpoint(plain, folder, device)
+    for layer in range(model.layers):
+        precision = model.precision_of(layer)
+        matrices = [rounded(m, precision).bfloat16() for m in expert_weights(model, layer, device)]
+        tensors = _dense_tensors(model, layer, device) | _routed_tensors(plain, layer, matrices)
+        _save(tensors, folder / f"layer-{layer}.safetensors")
+    return folder
+
+
 def write_config(model: Model, folder: Path, **overrides: object) -> Path:
     """Write config.json alone, which is all that `--load-format dummy` needs."""
     config = {
@@ -139,12 +152,13 @@ def expert_weights(
     )
 
 
+@functools.lru_cache(1)
 def stored_weights(model: Model, layer: int) -> tuple[torch.Tensor, ...]:
     """The same, after the rounding of a weight-only format."""
     precision, matrices = model.precision_of(layer), expert_weights(model, layer)
     if precision not in packed.PACKINGS:
         return matrices
-    return tuple(packed.pack(precision, matrix)[1] for matrix in matrices)
+    return tuple(rounded(matrix, precision) for matrix in matrices)
 
 
 def expert_biases(model: Model, layer: int) -> tuple[torch.Tensor, ...]:
@@ -387,6 +401,17 @@ def quantize(matrix: torch.Tensor, precision: str, largest: float) -> dict[str, 
         scales = {"weight_scale": divisor.flatten(), "input_scale": input_scale}
     weight = (matrix / divisor).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
     return {"weight": weight, **scales}
+
+
+def rounded(matrix: torch.Tensor, precision: str) -> torch.Tensor:
+    """The values that `quantize` stores, in float32."""
+    if precision in packed.PACKINGS:
+        return packed.pack(precision, matrix)[1]
+    tensors = quantize(matrix, precision, largest=1.0)
+    if precision == "block":
+        return tensors["weight"].float() * _spread(tensors["weight_scale_inv"], *matrix.shape[1:])
+    scale = tensors.get("weight_scale", torch.ones(len(matrix), device=matrix.device))
+    return tensors["weight"].float() * scale.view(len(matrix), -1, 1)
 
 
 def _spread(blocks: torch.Tensor, rows: int, inner: int) -> torch.Tensor:

@@ -7,10 +7,13 @@ writes a slice of one layer to FILE, for a machine that cannot download the mode
 
 import argparse
 import copy
+import json
+import shutil
 from pathlib import Path
 
+import quantized_checkpoints
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = (
@@ -22,6 +25,8 @@ TEXT = (
 
 # A slice keeps all of D and one 128-wide block of F, for as many experts as fit into 6 MB.
 SLICE_LAYER, SLICE_EXPERTS, SLICE_WIDTH, SLICE_TOP_K = 11, 6, 128, 3
+
+_PROJECTIONS = {"input_linear": ("gate_proj", "up_proj"), "output_linear": ("down_proj",)}
 
 
 def record(layers: list[int]) -> dict[int, tuple[torch.nn.Module, torch.Tensor]]:
@@ -68,6 +73,43 @@ def slice_case(block: torch.nn.Module, x: torch.Tensor) -> dict[str, torch.Tenso
     small.experts.down_proj.copy_(block.experts.down_proj[:SLICE_EXPERTS, :, :SLICE_WIDTH])
     small.router.weight.copy_(block.router.weight[:SLICE_EXPERTS])
     return layer_case(small, x)
+
+
+def write_quantized(source: Path, packing: str, packed: Path, twin: Path, device: str) -> None:
+    """Write the model with its experts in `packing`, and a BF16 twin with the same values."""
+    files = source.glob("*.safetensors")
+    plain = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    quantized = {}
+    for name, tensor in plain.items():
+        block, _, linear = name.removesuffix(".weight").rpartition(".")
+        if linear not in _PROJECTIONS:
+            quantized[name] = tensor
+            continue
+        values, projections = [], _PROJECTIONS[linear]
+        for projection, matrices in zip(
+            projections, tensor.chunk(len(projections), 1), strict=True
+        ):
+            # No scale spans rows, so all experts can be packed as one matrix.
+            tensors, rounded = quantized_checkpoints.pack(
+                packing, matrices.flatten(0, 1)[None].to(device)
+            )
+            values.append(rounded.view(matrices.shape).bfloat16().cpu())
+            for suffix, stacked in tensors.items():
+                shapes = [torch.tensor(matrices.shape[1:])] * len(matrices)
+                parts = (
+                    shapes if suffix == "weight_shape" else stacked[0].cpu().chunk(len(matrices))
+                )
+                for expert, part in enumerate(parts):
+                    quantized[f"{block}.experts.{expert}.{projection}.{suffix}"] = part.clone()
+        plain[name] = torch.cat(values, 1)
+
+    for folder, tensors in ((packed, quantized), (twin, plain)):
+        shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((source / "config.json").read_text())
+    dense = ["lm_head", "re:.*self_attn.*", "re:.*router.*", r"re:.*\.gate$"]
+    config["quantization_config"] = quantized_checkpoints.quantization_config(packing, dense)
+    (packed / "config.json").write_text(json.dumps(config))
 
 
 if __name__ == "__main__":

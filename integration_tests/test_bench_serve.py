@@ -9,8 +9,9 @@ import torch
 from checkpoints import write_config
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.utils.argparse_utils import FlexibleArgumentParser
-from vllm_blocks import Loaded, engine_config
+from vllm_blocks import DEVICE, Loaded, engine_config
 from vllm_server import serve_arguments
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))
@@ -52,6 +53,26 @@ def test_redrawn_weights_are_of_a_real_size_and_spread_the_tokens(job, tmp_path,
     assert torch.all(loaded.module.model.norm.weight == 1)
 
 
+@pytest.mark.usefixtures("single_rank")
+@pytest.mark.parametrize("name", serve_bench.PACKED_MODELS)
+def test_4_bit_experts_are_drawn_before_they_are_converted(name, tmp_path, monkeypatch):
+    ours, theirs = serve_bench.jobs_for([name], ["bf16", "fp8"], 2, 2)
+    assert theirs.backend == "auto"
+    model = replace(ours.model, hidden=256, width=128, experts=8, top_k=2, heads=8, vocab=256)
+    changes = serve_bench.CONFIG_CHANGES.get(model.family, {})
+    config = engine_config(write_config(model, tmp_path, **changes), load_format="dummy")
+    draw = serve_bench_worker.draw_packed(DummyModelLoader.load_weights)
+    monkeypatch.setattr(DummyModelLoader, "load_weights", draw)
+    loaded, worker = Loaded.load(model, config), serve_bench_worker.Weights()
+    worker.get_model = lambda: loaded.module
+    assert worker.bench_redraw()["expert_sets"] == 2
+
+    worker.bench_watch_routes()
+    x = loaded.module.embed_input_ids(torch.arange(128, device=DEVICE))
+    assert 0.02 < loaded(x).float().std() < 0.3
+    assert worker.bench_spread()["busiest_over_mean"] < 2
+
+
 @pytest.mark.parametrize("free", [84 * 10**9, 149 * 10**9])
 def test_waves_hold_every_server_once_and_fit(free):
     waves = serve_bench.waves(JOBS, free)
@@ -73,3 +94,14 @@ def test_the_summary_takes_the_mean_over_precisions():
         for backend, time in zip(("metashuffle", "triton"), pair, strict=True)
     ]
     assert "geometric mean | 0.500 of 2 | - | - | - |" in serve_bench.summary(rows)
+
+
+def test_the_summary_names_each_other_backend_and_the_start_up_times():
+    rows = [
+        {"model": "gpt-oss-4bit", "layers": 6, "backend": backend, "tpot_ms": time}
+        | {"start_s": 90, "restart_s": 40}
+        for backend, time in (("metashuffle", 1.0), ("auto", 2.0), ("humming", 4.0))
+    ]
+    summary = serve_bench.summary(rows)
+    assert "| gpt-oss-4bit, 6 layers, against humming | 1.00 / 4.00 = 0.250 |" in summary
+    assert "- gpt-oss-4bit, auto: 90 s, then 40 s" in summary

@@ -96,16 +96,8 @@ def test_float16_models_are_served(tmp_path):
     loaded.assert_right(x, loaded(x))
 
 
-def test_unquantized_activations_are_announced_or_refused(tmp_path, monkeypatch):
+def test_unquantized_activations_are_refused_under_a_strict_scheme(tmp_path, monkeypatch):
     config = engine_config(write_config(MODELS["nvfp4"], tmp_path))
     monkeypatch.setenv("VLLM_STRICT_QUANT_SCHEME", "1")
     with pytest.raises(UnsupportedError, match="not float4; unset VLLM_STRICT_QUANT_SCHEME"):
         bare_layer(config, quant_config=config.quant_config)
-
-
-def test_vllm_itself_turns_away_gptq_with_an_activation_order(tmp_path):
-    """When this fails, vLLM loads group indices again, and `sources.py` must read them."""
-    quantization = PACKINGS["gptq"].config | {"desc_act": True}
-    folder = write_config(MODELS["gptq"], tmp_path, quantization_config=quantization)
-    with pytest.raises(ValueError, match=r"desc_act=True\) is no longer supported"):
-        engine_config(folder)

@@ -20,6 +20,9 @@ EXPERT = {"enable_expert_parallel": True}
 ROUND_ROBIN = {"expert_placement_strategy": "round_robin"}
 QWEN3, QWEN3_FP8 = Model("qwen3"), Model("qwen3", "block")
 SPLIT_BLOCKS = Model("qwen3", "block", width=384)
+GPT_OSS = Model("gpt_oss", "mxfp4-native", width=96)
+CUT_MXFP4, AWQ = Model("qwen3", "mxfp4-native", width=96), Model("qwen3", "awq")
+BALANCED = (QWEN3_FP8, AWQ, Model("qwen3", "nvfp4", width=64))
 
 
 @dataclass
@@ -54,14 +57,26 @@ LAYOUTS = {
     "data-and-expert-fp8": Layout(
         Model("deepseek", "block"), DATA | EXPERT, GIVEN_IDS, experts=HALVES
     ),
+    "gpt-oss-pads-a-cut-group": Layout(GPT_OSS, TENSOR, FUSED, width=64),
+    "gpt-oss-expert": Layout(GPT_OSS, TENSOR | EXPERT, FUSED, width=96, experts=HALVES),
+    "mxfp4-expert": Layout(CUT_MXFP4, TENSOR | EXPERT, FUSED, width=96, experts=HALVES),
+    "int4-tensor": Layout(Model("qwen3", "int4-zeros"), TENSOR, FUSED, width=128),
+    "nvfp4-tensor": Layout(Model("qwen3", "nvfp4-modelopt", width=96), TENSOR, FUSED, width=48),
+    "awq-halves-a-cut-group": Layout(Model("qwen3", "awq", width=128), TENSOR, FUSED, width=64),
+    "gptq-halves-a-cut-group": Layout(
+        Model("qwen3", "gptq-int8", width=128), TENSOR, FUSED, width=64
+    ),
+    "gptq-tensor": Layout(Model("qwen3", "gptq-channel"), TENSOR, FUSED, width=128),
+    "awq-data-and-expert": Layout(AWQ, DATA | EXPERT, GIVEN_IDS, experts=HALVES),
 }
+CHECKS = ("load_balancing", "biases", "zero_points", "refusals")
 
 
 @pytest.fixture(scope="module")
 def logs(tmp_path_factory):
     """Both ranks' output. One pair of processes runs all the checks, since starting is slow."""
     folder = tmp_path_factory.mktemp("ranks")
-    for model in {QWEN3, QWEN3_FP8, *(layout.model for layout in LAYOUTS.values())}:
+    for model in {QWEN3, *BALANCED, *(layout.model for layout in LAYOUTS.values())}:
         write_checkpoint(model, checkpoint(folder, model))
     environment = os.environ | {
         "VLLM_TARGET_DEVICE": "cpu",
@@ -74,7 +89,7 @@ def logs(tmp_path_factory):
     return two_ranks.run(__file__, folder, environment, timeout=400)
 
 
-@pytest.mark.parametrize("check", [*LAYOUTS, "load_balancing", "biases", "refusals"])
+@pytest.mark.parametrize("check", [*LAYOUTS, *CHECKS])
 def test_both_ranks_pass(check, logs):
     for log in logs:
         assert f"passed: {check}\n" in log, log[-4000:]
@@ -101,7 +116,8 @@ class Rank:
         loaded = Loaded.load(layout.model, self.configure(layout.model, layout.options))
         layer, own = loaded.routed_experts, list(layout.experts[self.rank])
         assert loaded.experts_class == layout.experts_class
-        assert layer.w2_weight.shape == (len(own), 256, layout.width)
+        packing = 2 if layer.w2_weight.dtype == torch.uint8 else 1
+        assert layer.w2_weight.shape == (len(own), 256, layout.width // packing)
         if "enable_expert_parallel" in layout.options:
             assert (layer.expert_map >= 0).nonzero()[:, 0].tolist() == own
         if "data_parallel_size" not in layout.options:
@@ -118,11 +134,15 @@ class Rank:
         assert [(len(rows), rows.dtype) for rows in received] == [(53, dtype)]
 
     def load_balancing(self) -> None:
-        config = self.configure(QWEN3_FP8, TENSOR | EXPERT)
+        for model in BALANCED:
+            self.balance(model)
+
+    def balance(self, model: Model) -> None:
+        config = self.configure(model, TENSOR | EXPERT)
         # vLLM offers its balancer on GPUs only, so we switch it on after that check.
         config.parallel_config.enable_eplb = True
         config.parallel_config.eplb_config.num_redundant_experts = 2
-        loaded = Loaded.load(QWEN3_FP8, config)
+        loaded = Loaded.load(model, config)
         router, layer = loaded.block.experts.router, loaded.routed_experts
         assert (loaded.experts_class, len(layer.w2_weight)) == (GIVEN_IDS, 5)
         router.eplb_state = None
@@ -131,7 +151,7 @@ class Rank:
 
         def assert_right_under(placement: torch.Tensor) -> None:
             vllm_cpu_ranks.route_to_replicas(router, placement)
-            assert_block_matches(QWEN3_FP8, x, routes, loaded(x))
+            assert_block_matches(model, x, routes, loaded(x))
 
         old = torch.tensor([0, 1, 2, 3, 4, 5, 6, 7, 0, 1])
         new = torch.tensor([7, 5, 0, 6, 3, 2, 3, 4, 1, 7])
@@ -146,7 +166,14 @@ class Rank:
         for options in (TENSOR, TENSOR | EXPERT):
             Layer(QWEN3, self.configure(QWEN3, options), has_bias=True).assert_right(20)
 
+    def zero_points(self) -> None:
+        """Each rank holds one of the down matrix's two groups."""
+        assert vllm_exact.awq_with_two_zero_points(self.configure(AWQ, TENSOR)) == 192
+
     def refusals(self) -> None:
+        with pytest.raises(ValueError, match="48, which cuts its groups of 32; pass --enable-exp"):
+            Loaded.load(CUT_MXFP4, self.configure(CUT_MXFP4, TENSOR))
+
         config = self.configure(QWEN3, DATA | EXPERT)
         for backend, layer, message in (
             ("deepep_low_latency", {}, "deepep_low_latency is not supported; pass --all2all"),
@@ -167,6 +194,7 @@ if __name__ == "__main__":
     interpreter_fixes.apply()  # vLLM quantises the rows that it sends with a Triton kernel.
 
     import vllm_cpu_ranks
+    import vllm_exact
     from block_reference import assert_block_matches
     from vllm import distributed
     from vllm.config import VllmConfig, set_current_vllm_config
@@ -175,6 +203,7 @@ if __name__ == "__main__":
 
     this = Rank(Path(sys.argv[1]), int(sys.argv[2]))
     vllm_cpu_ranks.add_collectives()
+    vllm_cpu_ranks.allow_moe_wna16()
     torch.compiler.set_stance("force_eager")  # vLLM compiles some helpers, which takes long.
     with set_current_vllm_config(VllmConfig()):
         store = f"file://{this.folder}/store"
@@ -182,6 +211,6 @@ if __name__ == "__main__":
     for name, layout in LAYOUTS.items():
         this.layout(layout)
         print(f"passed: {name}", flush=True)
-    for check in (this.load_balancing, this.biases, this.refusals):
-        check()
-        print(f"passed: {check.__name__}", flush=True)
+    for name in CHECKS:
+        getattr(this, name)()
+        print(f"passed: {name}", flush=True)

@@ -1,14 +1,25 @@
 """The steps of data parallelism and load balancing that vLLM implements for GPUs only."""
 
+from types import SimpleNamespace
+
 import torch
 from vllm import distributed
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.distributed.eplb.eplb_communicator import create_eplb_communicator
 from vllm.distributed.eplb.rebalance_execute import rearrange_expert_weights_inplace
+from vllm.platforms.interface import DeviceCapability
 
 
 def add_collectives() -> None:
     CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _all_gatherv, _reduce_scatterv
+
+
+def allow_moe_wna16() -> None:
+    """Its config asks for the GPU's compute capability, though only its kernels need one."""
+    from vllm.model_executor.layers.quantization import moe_wna16
+
+    hopper = SimpleNamespace(get_device_capability=lambda: DeviceCapability(9, 0))
+    moe_wna16.current_platform = hopper
 
 
 def _all_gatherv(communicator, tensors, dim=0, sizes=None):

@@ -142,6 +142,11 @@ class Server(LocalServer):
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(checkpoint)}}
         self._request("POST", "/collective_rpc", body)
 
+    def sleep_and_wake(self, level: int) -> None:
+        """Level 1 parks the weights on the host. Level 2 drops them, so a reload must follow."""
+        self._request("POST", f"/sleep?level={level}", {})
+        self._request("POST", "/wake_up", {})
+
 
 def _greedy(prompts: list[list[int]], new_tokens: int) -> dict:
     return {

@@ -1,12 +1,16 @@
-"""Time `vllm serve` with MetaShuffle and with vLLM's Triton backend, on random weights.
+"""Time `vllm serve` with MetaShuffle and with vLLM's own backends, on random weights.
 
     python scripts/serve_bench.py results/served.json --expert-sets 8
     python scripts/serve_bench.py results/served.json --models scout --precisions fp8
+    python scripts/serve_bench.py results/served.json --models gpt-oss kimi --layers 6 --restart
     python scripts/serve_bench.py results/served.json results/more.json --show
 
 As many servers as fit on the card start side by side. When all are ready they are timed in turns.
 The models have real shapes and dummy weights, redrawn in place so that tokens spread over the
 experts. In FP8 only the routed experts are quantised. Logs go to a folder beside the results.
+
+gpt-oss and kimi run in their 4-bit formats only, against vLLM's default backend; the others against
+its Triton backend.
 
 With --expert-sets 8, every eighth layer reads the same expert weights, under a router of its own.
 They have long left the L2 cache by then, and all eight servers fit on an H200 at once.
@@ -19,7 +23,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -30,7 +34,7 @@ from typing import Any
 SCRIPTS = Path(__file__).resolve().parent
 sys.path.insert(0, str(SCRIPTS.parent / "integration_tests"))
 
-from checkpoints import HEAD_DIM, Model, write_config  # noqa: E402
+from checkpoints import Model, write_config  # noqa: E402
 from serve_bench_report import CONCURRENCY, OURS, PREFILL_TOKENS, THEIRS, summary  # noqa: E402
 from serve_bench_requests import REQUEST_TOKENS, Client  # noqa: E402
 from serve_bench_worker import SETS_VARIABLE  # noqa: E402
@@ -44,6 +48,12 @@ MODELS = {
     "scout": Model("llama4", "channel", 5120, 1024, 16, 1, heads=5, kv_heads=1, vocab=25256),
     "qwen3": Model("qwen3", "block", 2048, 768, 128, 8, heads=32, kv_heads=4, vocab=151936),
 }
+# All of gpt-oss-120b, and Kimi K2's share on one of eight GPUs.
+PACKED_MODELS = {
+    "gpt-oss": Model("gpt_oss", "mxfp4-native", 2880, 2880, 128, 4, 1, 64, 8, vocab=201088),
+    "kimi": Model("deepseek", "int4", 7168, 256, 384, 8, heads=8, kv_heads=8, vocab=20480),
+}
+CONFIG_CHANGES = {"deepseek": {"n_group": 1}}
 
 ROUNDS = 3
 CACHE_TOKENS = CONCURRENCY * (2 * REQUEST_TOKENS + 32)
@@ -67,20 +77,21 @@ class Job:
 
     @property
     def cache_bytes(self) -> int:
-        return CACHE_TOKENS * self.model.layers * self.model.kv_heads * HEAD_DIM * 4
+        return CACHE_TOKENS * self.model.layers * self.model.kv_heads * self.model.head_dim * 4
 
     @property
     def memory_bytes(self) -> int:
         model = self.model
         expert = 3 * model.hidden * model.width
-        routed = model.experts * expert * (2 if model.precision == "bf16" else 1)
-        attention = 2 * (model.heads + model.kv_heads) * HEAD_DIM * model.hidden
+        routed = model.experts * expert * (2 if model.precision == "bf16" else 1)  # At most.
+        attention = 2 * (model.heads + model.kv_heads) * model.head_dim * model.hidden
         dense = 2 * (attention + expert * model.has_shared_expert)
         weights = self.expert_sets * routed + model.layers * dense + 4 * model.vocab * model.hidden
         return weights + self.cache_bytes + OVERHEAD_BYTES
 
     def start(self, scratch: Path, logs: Path) -> Server:
-        checkpoint = write_config(self.model, scratch / self.label)
+        changes = CONFIG_CHANGES.get(self.model.family, {})
+        checkpoint = write_config(self.model, scratch / self.label, **changes)
         return Server(checkpoint, self.backend, logs / self.label, self.options())
 
     def options(self) -> list[str]:
@@ -94,13 +105,18 @@ class Job:
         ]
 
 
-def jobs_for(models: list[str], precisions: list[str], layers: int, sets: int) -> list[Job]:
+def jobs_for(
+    models: list[str], precisions: list[str], layers: int, sets: int, against: Sequence[str] = ()
+) -> list[Job]:
     jobs = []
     for name in dict.fromkeys(models):
-        for precision in dict.fromkeys(precisions):
-            model = replace(MODELS[name], layers=layers, context=CONTEXT, attention_chunk=None)
+        packed = name in PACKED_MODELS
+        backends = dict.fromkeys([OURS, *(against or ["auto" if packed else THEIRS])])
+        for precision in ["4bit"] if packed else dict.fromkeys(precisions):
+            model = (MODELS | PACKED_MODELS)[name]
+            model = replace(model, layers=layers, context=CONTEXT, attention_chunk=None)
             model = replace(model, precision="bf16") if precision == "bf16" else model
-            jobs += [Job(f"{name}-{precision}", model, backend, sets) for backend in (OURS, THEIRS)]
+            jobs += [Job(f"{name}-{precision}", model, backend, sets) for backend in backends]
     return jobs
 
 
@@ -121,7 +137,9 @@ def waves(jobs: list[Job], free_bytes: int) -> list[list[Job]]:
     return groups
 
 
-def run_wave(wave: list[Job], folder: Path, timeout: float) -> Iterator[list[dict[str, Any]]]:
+def run_wave(
+    wave: list[Job], folder: Path, timeout: float, restart: bool = False
+) -> Iterator[list[dict[str, Any]]]:
     """Yield the servers' figures so far, after each round. None is timed while another works."""
 
     def prepare(client: Client) -> None:
@@ -129,6 +147,9 @@ def run_wave(wave: list[Job], folder: Path, timeout: float) -> Iterator[list[dic
         client.row["expert_sets"] = client.server.probe("bench_redraw")["expert_sets"]
         client.warm_up()
         client.check_spread()
+
+    def time_restart(client: Client) -> None:
+        client.row["restart_s"] = round(client.server.wait_until_ready(timeout))
 
     with ExitStack() as stack:
         # A server keeps its compilation cache beside its model, and that is too large to keep.
@@ -148,6 +169,14 @@ def run_wave(wave: list[Job], folder: Path, timeout: float) -> Iterator[list[dic
         for client in clients:
             _attempt(Client.profile_prefill, client)
         yield [client.row for client in clients]
+        if restart:
+            for client in clients:
+                client.server.stop()
+            for job, client in zip(wave, clients, strict=True):
+                if "failure" not in client.row:
+                    client.server = stack.enter_context(job.start(scratch, folder / "restart"))
+            list(pool.map(partial(_attempt, time_restart), clients))
+            yield [client.row for client in clients]
 
 
 def _attempt(step: Callable[[Client], None], client: Client) -> None:
@@ -170,7 +199,7 @@ def _card() -> tuple[str, int]:
     return name, int(free)
 
 
-def _run(path: Path, jobs: list[Job], timeout: float) -> list[dict[str, Any]]:
+def _run(path: Path, jobs: list[Job], timeout: float, restart: bool) -> list[dict[str, Any]]:
     card, free = _card()
     rows: list[dict[str, Any]] = []
     setting = {"card": card, "versions": versions(), "command": sys.argv}
@@ -186,7 +215,8 @@ def _run(path: Path, jobs: list[Job], timeout: float) -> list[dict[str, Any]]:
     groups = waves(jobs, free)
     for number, wave in enumerate(groups, 1):
         print(f"Wave {number} of {len(groups)}:", *(job.label for job in wave), flush=True)
-        with closing(run_wave(wave, path.with_name(f"{path.stem}-logs"), timeout)) as rounds:
+        logs = path.with_name(f"{path.stem}-logs")
+        with closing(run_wave(wave, logs, timeout, restart)) as rounds:
             for latest in rounds:
                 save(rows + latest)
         rows += latest
@@ -197,8 +227,10 @@ def main() -> None:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
     parser.add_argument("json", type=Path, nargs="+", help="the file to write, or those to --show")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS | PACKED_MODELS, default=list(MODELS))
     parser.add_argument("--precisions", nargs="+", choices=("bf16", "fp8"), default=["bf16", "fp8"])
+    parser.add_argument("--against", nargs="+", default=[], help="vLLM's backends to compare with")
+    parser.add_argument("--restart", action="store_true", help="also time a start with warm caches")
     parser.add_argument("--layers", type=int, default=48)
     parser.add_argument("--expert-sets", type=int, help="by default one for each layer")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for a server to start")
@@ -209,6 +241,8 @@ def main() -> None:
     sets = args.layers if args.expert_sets is None else args.expert_sets
     if not 1 <= sets <= args.layers:
         parser.error(f"--expert-sets must be from 1 to the {args.layers} layers, got {sets}")
+    if sets < args.layers and PACKED_MODELS.keys() & args.models:
+        parser.error("backends repack 4-bit experts, so layers cannot share them; lower --layers")
     if args.show:
         try:
             rows = [row for path in args.json for row in json.loads(path.read_text())["servers"]]
@@ -219,8 +253,8 @@ def main() -> None:
     else:
         # An exit by exception stops the servers.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit("error: terminated"))
-        jobs = jobs_for(args.models, args.precisions, args.layers, sets)
-        rows = _run(args.json[0], jobs, args.timeout)
+        jobs = jobs_for(args.models, args.precisions, args.layers, sets, args.against)
+        rows = _run(args.json[0], jobs, args.timeout, args.restart)
     print(summary(rows))
     if failed := [f"{row['model']}-{row['backend']}" for row in rows if "failure" in row]:
         sys.exit(f"error: {', '.join(failed)} failed; the JSON has the end of each log")

@@ -1,6 +1,7 @@
 """The part of serve_bench.py that runs inside a server's worker, which imports it first."""
 
 import functools
+import math
 import os
 import zlib
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import wrapt
 
 SETS_VARIABLE = "SERVE_BENCH_EXPERT_SETS"
 FP8_SPREAD = 64.0
+CODE_SPREAD = 4.0  # About the size of a random 4-bit code.
 
 
 class Weights:
@@ -27,6 +29,9 @@ class Weights:
         redrawn, expert_sets = 0, set()
         with torch.inference_mode():
             for path, module in self.get_model().named_modules():
+                if _is_packed(module):  # `draw_packed` has seen to these.
+                    expert_sets.add(id(module))
+                    continue
                 tensors = dict(module.named_parameters(recurse=False))
                 for name in tensors.keys() & {"weight", "w13_weight", "w2_weight"}:
                     scale = tensors.get(f"{name}_scale", tensors.get(f"{name}_scale_inv"))
@@ -60,7 +65,7 @@ def _redraw(name: str, weight: torch.Tensor, scale: torch.Tensor | None) -> None
     if weight.dim() == 1:  # A norm.
         weight.data.fill_(1)
         return
-    size = 1.0 if "embed_tokens" in name else weight.shape[-1] ** -0.5
+    size = 1.0 if "embed" in name else weight.shape[-1] ** -0.5
     if any(part in name for part in ("o_proj", "down_proj", "w2_weight")):
         size *= 0.1
     generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
@@ -71,6 +76,33 @@ def _redraw(name: str, weight: torch.Tensor, scale: torch.Tensor | None) -> None
     for matrices in weight.data.split(16):
         values = torch.empty_like(matrices, dtype=torch.bfloat16).normal_(generator=generator)
         matrices.copy_(values.clamp_(-6, 6).mul_(FP8_SPREAD))
+
+
+def _is_packed(module: torch.nn.Module) -> bool:
+    return getattr(module, "bench_packed", False)
+
+
+def draw_packed(load_weights: Callable[..., None]) -> Callable[..., None]:
+    """The dummy loader, such that 4-bit experts get random codes before they are repacked."""
+
+    def load_and_draw(loader: Any, model: torch.nn.Module, *args: object, **kwargs: object) -> None:
+        load_weights(loader, model, *args, **kwargs)
+        for layer in model.modules():
+            for projection, gain in (("w13", 1.0), ("w2", 0.1)):
+                tensors = dict(layer.named_parameters(recurse=False))
+                name = f"{projection}_weight"
+                codes = tensors.get(f"{name}_packed", tensors.get(name))
+                if codes is not None and not codes.is_floating_point():
+                    _draw_codes(codes.data.view(torch.uint8), tensors[f"{name}_scale"].data, gain)
+                    layer.bench_packed = True
+
+    return functools.wraps(load_weights)(load_and_draw)
+
+
+def _draw_codes(codes: torch.Tensor, scales: torch.Tensor, gain: float) -> None:
+    codes.random_(0, 256)
+    size = gain / (CODE_SPREAD * math.sqrt(2 * codes.shape[-1]))
+    scales.fill_(127 + round(math.log2(size)) if scales.dtype == torch.uint8 else size)
 
 
 def _counting(runner: Any, counts: list[torch.Tensor]) -> Callable[..., object]:
@@ -103,5 +135,10 @@ def _share_experts(module: Any) -> None:
     experts.__init__ = sharing(experts.__init__, int(os.environ[SETS_VARIABLE]))
 
 
+def _draw_at_load(module: Any) -> None:
+    module.DummyModelLoader.load_weights = draw_packed(module.DummyModelLoader.load_weights)
+
+
 if SETS_VARIABLE in os.environ:
+    wrapt.when_imported("vllm.model_executor.model_loader.dummy_loader")(_draw_at_load)
     wrapt.when_imported("vllm.model_executor.layers.fused_moe.routed_experts")(_share_experts)

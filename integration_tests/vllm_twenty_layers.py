@@ -1,0 +1,151 @@
+"""Build one of the twenty without its attention, load it, and check each layer's routed experts.
+
+This needs no kernel of vLLM's apart from its routers, so it runs on the CPU and on any GPU.
+"""
+
+import contextlib
+import pkgutil
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import vllm_twenty_checkpoints as twenty
+from block_reference import assert_rows_match, quantizes_rows
+from tolerances import worst_row
+from vllm import ModelRegistry
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.fused_moe import layer as factory
+from vllm.model_executor.layers.fused_moe.router import cpu_router
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm_blocks import DEVICE, engine_config, forward_pass
+from vllm_layers import ConfigForAnyPlatform
+
+from metashuffle_kernels import reference
+
+OPTIONS = {"enable_prefix_caching": False, "trust_remote_code": True}
+_ATTENTION = re.compile(r"Attention|Attn|DeltaNet")
+
+
+def register(name: str) -> type:
+    """Given the class itself, vLLM need not start a process to inspect it."""
+    path = twenty.TWENTY[name].model_class
+    model_class = pkgutil.resolve_name("vllm.{}:{}".format(*path.rsplit(".", 1)))
+    ModelRegistry.register_model(twenty.config(name)["architectures"][0], model_class)
+    return model_class
+
+
+def runners(model: torch.nn.Module) -> list[MoERunner]:
+    return [module for module in model.modules() if isinstance(module, MoERunner)]
+
+
+def expected(name: str, weights, x, scores, ids) -> torch.Tensor:
+    """The dequantised experts on these routes, in float32 on the CPU."""
+    routes = x.float().cpu(), ids.long().cpu(), scores.float().cpu()
+    return reference.experts(*routes, weights, False, twenty.TWENTY[name].activation)
+
+
+def check(name: str, folder: Path) -> dict:
+    """Raises if a row is wrong. Returns the worst row's relative error, and who routed."""
+    model_class = register(name)
+    with _as_on_a_gpu():
+        config = engine_config(twenty.write(name, folder), **OPTIONS)
+    with set_current_vllm_config(config), _without_attention(), _as_on_a_gpu():
+        with set_default_torch_dtype(config.model_config.dtype), torch.device(DEVICE):
+            model = initialize_model(config, model_class=model_class)
+        loader = get_model_loader(config.load_config)
+        with torch.no_grad():
+            model.load_weights(loader.get_all_weights(config.model_config, model))
+        pairs = zip(twenty.TWENTY[name].layers, runners(model), strict=True)
+        results = [_check_layer(name, layer, runner, config) for layer, runner in pairs]
+    errors, routers = zip(*results, strict=True)
+    return {"row_error": max(errors), "routing": ", ".join(dict.fromkeys(routers))}
+
+
+@torch.no_grad()
+def _check_layer(name: str, index: int, runner: MoERunner, config) -> tuple[float, str]:
+    layer, generator = runner.routed_experts, torch.Generator().manual_seed(index)
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator).to(DEVICE)
+
+    if layer.e_score_correction_bias is not None:
+        layer.e_score_correction_bias.copy_(0.1 * normal(twenty.EXPERTS))
+    layer.quant_method.process_weights_after_loading(layer)
+    assert type(layer.quant_method.moe_kernel.fused_experts).__name__.startswith("MetaShuffle")
+
+    weights, errors = twenty.dequantized(name, index), []
+    for count in (1, 48):
+        x, logits = normal(count, layer.hidden_size).bfloat16(), normal(count, twenty.EXPERTS)
+        tokens = torch.randint(twenty.VOCAB, (count,), generator=generator).int().to(DEVICE)
+        with forward_pass(config, count):
+            scores, ids = runner.router.select_experts(x, logits, input_ids=tokens)
+            if runner.is_monolithic:
+                output = layer.forward_monolithic(x, logits, tokens)
+            else:
+                output = layer.forward_modular(x, scores, ids)
+        want = expected(name, weights, x, scores, ids)
+        assert_rows_match(output, want, fp8=quantizes_rows(twenty.TWENTY[name].precision))
+        errors.append(float(worst_row(output.float().cpu(), want)))
+    return max(errors), "ours" if runner.is_monolithic else "vLLM"
+
+
+class _Absent(torch.nn.Module):
+    def __init__(self, *_: object, **__: object) -> None:
+        super().__init__()
+
+    @staticmethod
+    def is_available_for(_config: object) -> bool:
+        return False
+
+
+@contextlib.contextmanager
+def _without_attention() -> Iterator[None]:
+    """It, and quantised linear layers, cannot be built without FlashMLA, DeepGEMM or a GPU."""
+    models = ("vllm.models.", "vllm.model_executor.models.")
+    with contextlib.ExitStack() as patches:
+        plain = linear.UnquantizedLinearMethod
+        patches.enter_context(
+            patch.object(linear, "resolve_quant_method", lambda *_, **__: plain())
+        )
+        if DEVICE == "cpu":
+            patches.enter_context(patch.object(torch.cuda, "Stream", torch.cpu.Stream))
+        for module in [module for key, module in sys.modules.items() if key.startswith(models)]:
+            for key, value in list(vars(module).items()):
+                is_module = isinstance(value, type) and issubclass(value, torch.nn.Module)
+                if is_module and _ATTENTION.search(key):
+                    patches.enter_context(patch.object(module, key, _Absent))
+        yield
+
+
+@contextlib.contextmanager
+def _as_on_a_gpu() -> Iterator[None]:
+    """On the CPU, vLLM lacks a sqrtsoftplus router, experts without a gate, and V4.1's format."""
+    if DEVICE != "cpu":
+        yield
+        return
+    from vllm.models.deepseek_v41 import quant_config
+    from vllm.models.deepseek_v41.nvidia.quantization import MarlinMxfp4MoEMethod
+
+    def route(router_logits, top_k, e_score_correction_bias, hash_indices_table, **rule):
+        scores = torch.nn.functional.softplus(router_logits).sqrt()
+        if hash_indices_table is None:
+            ids = (scores + e_score_correction_bias).topk(top_k).indices
+        else:
+            ids = hash_indices_table[rule["input_ids"]].long()
+        scores = scores.gather(1, ids)
+        return scores / scores.sum(1, keepdim=True) * rule["routed_scaling_factor"], ids.int()
+
+    with (
+        patch.object(cpu_router, "_sqrtsoftplus_bias_topk", route),
+        patch.object(factory, "FusedMoEConfig", ConfigForAnyPlatform),
+        patch("vllm.models.deepseek_v4.DeepseekV4FP8Config", quant_config.DeepseekV4FP8Config),
+        patch.object(quant_config, "_mxfp4_moe_method", MarlinMxfp4MoEMethod),  # As on Hopper.
+    ):
+        yield
