@@ -37,6 +37,13 @@ class SchedulerProbe(Probe):
         compiled, self._compiled = self._compiled, []
         return compiled
 
+    def probe_clear_experts(self) -> list[str]:
+        """Zero all that the down projections hold, in any format."""
+        tensors = {n: p for n, p in self.get_model().named_parameters() if ".experts.w2_" in n}
+        for tensor in tensors.values():
+            tensor.data.zero_()
+        return list(tensors)
+
 
 def allow_plain_cpu() -> None:
     """Outside its CPU build, SGLang asks for vLLM's rotary kernel, NCCL and a GPU."""

@@ -12,7 +12,13 @@ from typing import Any
 
 from metashuffle_plugin.hosts.engines import NAME, SGLANG
 from metashuffle_plugin.hosts.guard import guard
-from metashuffle_plugin.sglang.selection import TARGET, selected, selections, serves_draft
+from metashuffle_plugin.sglang.selection import (
+    TARGET,
+    selected,
+    selected_for_next_layer,
+    selections,
+    serves_draft,
+)
 
 # Either of the first two guards alone puts every layer on our experts, or refuses it.
 _guard = functools.partial(guard, SGLANG)
@@ -61,9 +67,7 @@ def _check_draft_after(server_args: Any, step: Callable[[Any], None]) -> None:
 
 
 def _build_layers(initialize: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
-    from sglang.srt.layers.moe.fused_moe_triton.layer import is_draft_moe_model
-
-    if selected(draft=is_draft_moe_model()):
+    if selected_for_next_layer():
         from metashuffle_plugin.sglang.building import build
 
         build(initialize, layer, *args, **kwargs)

@@ -25,6 +25,15 @@ def selected(*, draft: bool) -> bool:
     return serves_draft(server_args) if draft else TARGET in selections(server_args)
 
 
+def selected_for_next_layer() -> bool:
+    """Those who have not named us may have any release of SGLang, so that is asked first."""
+    if not (selected(draft=False) or selected(draft=True)):
+        return False
+    from sglang.srt.layers.moe.fused_moe_triton.layer import is_draft_moe_model
+
+    return selected(draft=is_draft_moe_model())
+
+
 def serves_draft(server_args: Any) -> bool:
     name = getattr(server_args, DRAFT, None) or getattr(server_args, TARGET, None)
     return name == NAME and DRAFT not in getattr(server_args, DECLINED, ())
