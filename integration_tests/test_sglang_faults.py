@@ -161,6 +161,13 @@ def test_a_shard_that_cuts_a_group_is_refused_with_a_fix_that_works(case):
     assert shard(method, config, width, ranks=2, ep=2, **attributes).metashuffle
 
 
+def test_groups_that_the_kernels_lack_are_refused_before_loading():
+    with pytest.raises(UnsupportedError, match="256 of its weights share a scale"):
+        shard("compressed-tensors", compressed_config(group_size=256), 256)
+    with pytest.raises(UnsupportedError, match="256"):
+        shard("fp8", BLOCK_FP8 | {"weight_block_size": [256, 256]}, 256)
+
+
 @pytest.mark.parametrize("case", ["mxfp4", "gptq"])
 def test_a_refused_layer_is_left_to_the_runner_that_its_format_needs(case, monkeypatch):
     monkeypatch.setenv("METASHUFFLE_FALLBACK", "engine")

@@ -1,6 +1,7 @@
 """4-bit and weight-only checkpoints, through SGLang's own models and loaders. On the CPU."""
 
 import dataclasses
+import inspect
 import json
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from checkpoints import Model
 from safetensors.torch import load_file
 from sglang.srt.arg_groups.model_override_base import resolved_view
+from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang_blocks import Loaded, server_args
 from sglang_server import write_sglang_checkpoint
@@ -16,6 +18,7 @@ from sglang_server import write_sglang_checkpoint
 from metashuffle_plugin.fallback import UnsupportedError
 from metashuffle_plugin.sglang import formats, translation
 from metashuffle_plugin.sglang.construction import finish
+from metashuffle_plugin.sglang.repacking import Repacked
 
 CPU = torch.device("cpu")
 
@@ -91,12 +94,39 @@ def test_a_checkpoint_is_served_and_reloaded_in_place(case, tmp_path):
     assert_as_at_first()
 
 
-def test_formats_may_differ_by_layer(tmp_path):
-    loaded = load(small("nvfp4+mxfp4+fp8-weights", layers=3), tmp_path)
-    for layer, format in enumerate(("nvfp4", "mxfp4", "fp8_weight_only")):
+def modelopt(*algorithms):
+    names = (f"model.layers.{layer}.mlp.experts" for layer in range(len(algorithms)))
+    layers = {name: {"quant_algo": each} for name, each in zip(names, algorithms, strict=True)}
+    return {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
+# The layers' precisions, a `quantization_config` if not the writer's, and the layers' formats.
+MIXED = {
+    "compressed-tensors": ("nvfp4+mxfp4+fp8-weights", None, "nvfp4 mxfp4 fp8_weight_only"),
+    "modelopt": (
+        "nvfp4-modelopt+mxfp8-modelopt+modelopt+bf16",
+        modelopt("W4A16_NVFP4", "MXFP8", "FP8"),
+        "nvfp4 mxfp8 fp8 plain",
+    ),
+}
+
+
+@pytest.mark.parametrize("tool", MIXED)
+def test_formats_may_differ_by_layer(tool, tmp_path, monkeypatch):
+    precision, config, expected = MIXED[tool]
+    model = small(precision, layers=len(expected.split()))
+    if config:
+        monkeypatch.setattr("checkpoints._quantization_config", lambda _: config)
+    loaded = load(model, tmp_path)
+    for layer, format in enumerate(expected.split()):
         each = dataclasses.replace(loaded, layer=layer)
         assert formats.find(each.block.experts)[0].name == format
         each.check(5)
+
+
+def test_updates_over_ipc_still_ask_which_layers_to_restore():
+    question = Repacked._stages_deepgemm_scales.__name__
+    assert question in inspect.getsource(WeightUpdater.update_weights_from_ipc)
 
 
 def test_the_triton_kernels_read_the_repacked_weights(tmp_path, monkeypatch):
@@ -123,10 +153,9 @@ def test_weights_that_a_loader_has_not_finished_are_refused(tmp_path, monkeypatc
 def test_weight_only_nvfp4_layers_do_not_force_marlin(tmp_path):
     """Nemotron's own check of the arguments rejects any other runner."""
     layers = {"backbone.layers.1.mixer.experts.0.up_proj": {"quant_algo": "W4A16_NVFP4"}}
-    mixed = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
     config = {"architectures": ["NemotronHForCausalLM"], "model_type": "nemotron_h"}
     config |= {"mlp_hidden_act": "relu2", "hybrid_override_pattern": "*E", "num_hidden_layers": 2}
-    config["quantization_config"] = mixed | {"quantized_layers": layers}
+    config["quantization_config"] = modelopt() | {"quantized_layers": layers}
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="require --moe-runner-backend=marlin"):
         server_args(tmp_path, moe_runner_backend="triton")

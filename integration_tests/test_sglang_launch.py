@@ -10,11 +10,12 @@ import logprobs
 import pytest
 import torch
 from checkpoints import Model
+from sglang_reference import dequantized_logprobs
 from sglang_server import Server, prepare, write_sglang_checkpoint
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "sglang_engine.py"
 MODEL = Model("qwen3", hidden=1024, width=128, experts=16, top_k=4, layers=2)
@@ -27,21 +28,9 @@ def checkpoint(tmp_path_factory):
     return write_sglang_checkpoint(MODEL, tmp_path_factory.mktemp("launch") / "model")
 
 
-@torch.no_grad()
-def yardstick(checkpoint):
-    """Transformers' log-probabilities in float32, with its experts' output at three sizes."""
-    answers = []
-    for factor in (1, logprobs.LOW, logprobs.HIGH):
-        module = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
-        for layer in module.model.layers:
-            layer.mlp.experts.down_proj.mul_(factor)
-        answers.append(module(torch.tensor([PROMPT])).logits[0, :-1].log_softmax(1))
-    return answers
-
-
 def test_a_server_matches_transformers_and_follows_changes_of_its_weights(checkpoint, tmp_path):
     with Server(checkpoint, "metashuffle", tmp_path) as server:
-        reference = yardstick(checkpoint)
+        reference = dequantized_logprobs(MODEL, PROMPT[:-1], tmp_path / "reference")
         server.wait_until_ready(600)
         assert SERVING in server.log()
         for factor in (1, logprobs.LOW):
@@ -60,7 +49,7 @@ def test_two_ranks_with_dp_attention_match_transformers(checkpoint, tmp_path):
     """One prompt leaves a rank without tokens, and two give the ranks unequal batches."""
     options = ("--tp-size", "2", "--attn-dp-size", "2")
     with Server(checkpoint, "metashuffle", tmp_path, options) as server:
-        reference = yardstick(checkpoint)
+        reference = dequantized_logprobs(MODEL, PROMPT[:-1], tmp_path / "reference")
         server.wait_until_ready(600)
         assert server.log().count("It serves 2 of 2 MoE layers, and routes 0") == 2
         for prompts in ([PROMPT], [PROMPT, PROMPT[:25]]):

@@ -160,7 +160,7 @@ TABLE = Table(
                     runner="marlin",
                 ),
                 Loader(
-                    "CompressedTensorsW4A16Nvfp4MoE CompressedTensorsW4A4Nvfp4MoE",
+                    "CompressedTensorsW4A16Nvfp4MoE",
                     _COMPRESSED | {"_global_scale": Part("weight_global_scale", _RECIPROCAL)},
                     group=lambda m: 16,
                 ),
@@ -217,14 +217,7 @@ TABLE = Table(
             (Scheme("float8", "float8", "e8m0"),),
             ("modelopt_mixed",),
             _as_they_are,
-            [
-                Loader(
-                    "Fp8MoEMethod",
-                    _SCALED | {"_scale": Part("weight_scale_inv")},
-                    when=lambda m: m.use_mxfp8 and m.quant_config.is_checkpoint_fp8_serialized,
-                    group=lambda m: 32,
-                )
-            ],
+            [Loader("Mxfp8MoE", _SCALED, group=lambda m: 32)],
         ),
     },
     # SGLang spells "swigluoai" and "swiglustep" as "silu" with options.

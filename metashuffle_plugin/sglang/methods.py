@@ -7,6 +7,7 @@ import msgspec
 from sglang.srt.layers.moe import MoeRunnerBackend
 from sglang.srt.layers.moe.utils import bound_moe_backends, moe_backends_from_flags
 from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
+from sglang.srt.layers.quantization.fp8 import Fp8MoEMethod
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.runtime_context import get_model
 
@@ -16,6 +17,16 @@ class WeightOnlyFp8MoE(compressed_tensors.CompressedTensorsW8A8Fp8MoE):
 
     def __init__(self, weights: Any) -> None:
         super().__init__(weights, weights.model_copy(update={"strategy": "token", "dynamic": True}))
+
+
+class Mxfp8MoE(Fp8MoEMethod):
+    """With the scales under the checkpoint's name. Under SGLang's, loaders pass them over."""
+
+    def create_weights(self, layer: Any, **arguments: Any) -> None:
+        super().create_weights(layer, **arguments)
+        for name in ("w13_weight_scale", "w2_weight_scale"):
+            layer.register_parameter(name, getattr(layer, f"{name}_inv"))
+            delattr(layer, f"{name}_inv")
 
 
 def pick(layer: Any) -> Any:
@@ -28,10 +39,13 @@ def pick(layer: Any) -> Any:
     # silence. Only Kimi-K3's needs them.
     layer.serves_fused_mxfp4 &= layer.moe_runner_config.activation == "situ"
     try:
-        return config.get_quant_method(layer, layer.layer_name) or UnquantizedFusedMoEMethod()
+        method = config.get_quant_method(layer, layer.layer_name)
     except ValueError:  # NVFP4, and some kinds of INT4 and INT8, are loaded only for Marlin.
         with under_runner("marlin"):
-            return config.get_quant_method(layer, layer.layer_name)
+            method = config.get_quant_method(layer, layer.layer_name)
+    if config.get_name() == "modelopt_mixed" and getattr(method, "use_mxfp8", False):
+        return Mxfp8MoE(method.quant_config)
+    return method or UnquantizedFusedMoEMethod()
 
 
 def under_runner(name: str) -> contextlib.AbstractContextManager[Any]:

@@ -8,6 +8,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import support
+from metashuffle_kernels.formats import find as find_format
 from metashuffle_plugin.hosts.table import Format
 from metashuffle_plugin.sglang import arguments, fields, formats, loaders
 from metashuffle_plugin.sglang.loaders import Loader
@@ -31,19 +32,8 @@ def refusal(layer: FusedMoE) -> str | None:
         arguments.refusal(resolved_view(get_server_args()))
         or _method_refusal(layer)
         or _option_refusal(layer)
-        or _shard_refusal(layer)
-        or support.refusal(
-            experts=layer.num_experts,
-            top_k=layer.top_k,
-            hidden=layer.hidden_size,
-            width=layer.intermediate_size_per_partition,
-            dtype=layer.params_dtype,
-            weight_dtype=layer.params_dtype,
-            format=format_of(layer)[0].name,
-            device=next(layer.parameters(), torch.empty(0)).device,
-            biased=bool(layer.with_bias),
-            batch_invariant=batch_invariant(),
-        )
+        or _group_refusal(layer)
+        or _kernels_refusal(layer)
     )
 
 
@@ -63,7 +53,7 @@ def layout_refusal(layer: FusedMoE) -> str | None:
             f"the model keeps one FP8 scale block across the gate and up rows of a shard of {width}"
             " columns; raise --ep-size until the shards hold whole blocks"
         )
-    return None
+    return _kernels_refusal(layer, block)
 
 
 def block_refusal(block: torch.nn.Module) -> str | None:
@@ -115,6 +105,22 @@ def weights(layer: FusedMoE) -> ms.ExpertWeights:
     return made
 
 
+def _kernels_refusal(layer: FusedMoE, block_shape: tuple[int, int] | None = None) -> str | None:
+    return support.refusal(
+        experts=layer.num_experts,
+        top_k=layer.top_k,
+        hidden=layer.hidden_size,
+        width=layer.intermediate_size_per_partition,
+        dtype=layer.params_dtype,
+        weight_dtype=layer.params_dtype,
+        format=format_of(layer)[0].name,
+        device=next(layer.parameters(), torch.empty(0)).device,
+        block_shape=block_shape,
+        biased=bool(layer.with_bias),
+        batch_invariant=batch_invariant(),
+    )
+
+
 def _method_refusal(layer: FusedMoE) -> str | None:
     if type(layer) is not FusedMoE:
         return f"the model runs its experts through its own {type(layer).__name__}"
@@ -133,10 +139,15 @@ def _loads_like_gpt_oss(layer: FusedMoE) -> bool:
     return loaders.is_interleaved(layer) and config is not None and config.get_name() == "mxfp4"
 
 
-def _shard_refusal(layer: FusedMoE) -> str | None:
-    group = format_of(layer)[1].group(loaders.method(layer))
+def _group_refusal(layer: FusedMoE) -> str | None:
+    entry, loader = format_of(layer)
+    if not (group := loader.group(loaders.method(layer))):
+        return None
+    sizes = [size for size in getattr(find_format(entry.name, torch.uint8), "GROUPS", ()) if size]
+    if group not in sizes:
+        return f"{group} of its weights share a scale, and not {' or '.join(map(str, sizes))}"
     width = layer.intermediate_size_per_partition
-    if not group or width % group == 0 or _loads_like_gpt_oss(layer):
+    if width % group == 0 or _loads_like_gpt_oss(layer):
         return None
     cause = f"a shard of {width} columns cuts a group of {group} weights that share a scale"
     if width * layer.moe_tp_size % group:

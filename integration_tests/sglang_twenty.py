@@ -1,0 +1,163 @@
+"""The twenty of `served_models.py`, small, in SGLang's own model classes.
+
+The routed experts come from a checkpoint, through the model's own `load_weights`. All else is noise.
+"""
+
+import contextlib
+import importlib.util
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import vllm_twenty_checkpoints as small
+from served_models import CONFIGS
+from sglang.srt.configs.device_config import DeviceConfig
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.environ import envs
+from sglang.srt.layers.moe import topk
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.rotary_embedding import factory
+from sglang.srt.model_loader import get_model
+from sglang.srt.models.registry import ModelRegistry
+from sglang.srt.models.step3p5 import Step3p5ForCausalLM
+from sglang_blocks import configure
+
+from metashuffle_plugin.sglang.construction import finish
+
+_YARN = {"rope_scaling": {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 2048}}
+_DEEPSEEK = _YARN | {"moe_layer_freq": 1}
+_V4 = _DEEPSEEK | {"o_groups": 2, "o_lora_rank": 256, "q_lora_rank": 256, "qk_rope_head_dim": 64}
+_V4 |= {"architectures": ["DeepseekV4ForCausalLM"], "compress_rope_theta": 160000}
+_QWEN35 = {"full_attention_interval": 1, "rope_parameters": {"rope_type": "default"}}
+# What SGLang reads and vLLM does not, or names otherwise.
+_OWN = {
+    "DeepSeek-V4.1-Flash": _V4,
+    "DeepSeek-V4-Flash": _V4,
+    "DeepSeek-V4-Pro": _V4,
+    "Kimi-K3": {
+        "architectures": ["KimiLinearForCausalLM"],
+        "quantization_config": CONFIGS["Kimi-K3"]["text_config"]["quantization_config"],
+    },
+    "Kimi-K2.5": _DEEPSEEK,
+    "Step-3.7-Flash-FP8": {
+        "pad_token_id": 0,
+        "rope_theta": [10000.0],
+        "partial_rotary_factors": [1.0],
+        "use_head_wise_attn_gate": True,
+        "swiglu_limits_shared": [0],
+        "layer_types": ["full_attention"],
+    },
+    "GLM-5.3-Flash": {"architectures": CONFIGS["GLM-5.3-Flash"]["architectures"]},
+    "GLM-5.2-FP8": _DEEPSEEK,
+    "DeepSeek-V3.2": _DEEPSEEK,
+    "Qwen3.8-Flash-Next-FP8": _QWEN35,
+    "Qwen3.5-397B-FP8": _QWEN35,
+    "Qwen3.5-35B-A3B": _QWEN35,
+}
+# SGLang loads their language model only through the class that can have a vision tower.
+_WITH_VISION = ("Kimi-K3", "GLM-5.3-Flash", "Qwen3.8-Flash-Next-FP8")
+
+
+_ROPE = "sglang.srt.layers.rotary_embedding"
+_NO_LIBRARIES = {  # These would import DeepGEMM and the CuTe DSL.
+    "sglang.srt.layers.attention.dsa.dsa_indexer.resolve_num_sms": lambda: 132,
+    "sglang.srt.models.kimi_k3._register_k3_tgv_m_ranges": lambda: None,
+}
+_HOPPER = {
+    "torch.cuda.get_device_capability": lambda *_: (9, 0),
+    "torch.cuda.get_device_properties": lambda *_: SimpleNamespace(
+        major=9, minor=0, multi_processor_count=132
+    ),
+    "torch.cuda.Stream": lambda: None,
+    f"{_ROPE}.factory.get_rope_cpu": lambda *arguments: factory.get_rope(*arguments[:-1]),
+    f"{_ROPE}.rope_variant.get_device": lambda: "cpu",
+}
+
+
+def _register_deepseek_v4() -> None:
+    """On a GPU its file imports DeepGEMM, which only attention calls and a host may lack."""
+    if absent := importlib.util.find_spec("deep_gemm") is None:
+        sys.modules["deep_gemm"] = mock.MagicMock()
+    try:
+        from sglang.srt.models.deepseek_v4 import DeepseekV4ForCausalLM
+    finally:
+        if absent:
+            del sys.modules["deep_gemm"]
+    ModelRegistry.models[DeepseekV4ForCausalLM.__name__] = DeepseekV4ForCausalLM
+
+
+def _all_of_steps_parameters() -> contextlib.AbstractContextManager:
+    """Step's loader insists on them, so it gets back those that the checkpoint lacks."""
+    load_weights = Step3p5ForCausalLM.load_weights
+
+    def with_the_rest(model, weights):
+        rest = [(name, p.data) for name, p in model.named_parameters() if ".experts." not in name]
+        load_weights(model, [*weights, *rest])
+
+    return mock.patch.object(Step3p5ForCausalLM, "load_weights", with_the_rest)
+
+
+@contextlib.contextmanager
+def _idle_attention() -> Iterator[None]:
+    """Attention is built and never run: it compiles nothing, and may believe in any GPU."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(envs.SGLANG_OPT_USE_TILELANG_MHC_PRE.override(False))
+        for target, value in (
+            _NO_LIBRARIES | ({} if torch.cuda.is_available() else _HOPPER)
+        ).items():
+            stack.enter_context(mock.patch(target, value))
+        yield
+
+
+def write(name: str, folder: Path) -> Path:
+    small.write(name, folder)
+    config = small.config(name) | _OWN.get(name, {})
+    if name in _WITH_VISION:
+        config = CONFIGS[name] | {
+            "text_config": config,
+            "vision_config": {"depth": 1, "swiglu_limit": 10.0},
+        }
+        config["language_model_only"] = True
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@_idle_attention()
+@_all_of_steps_parameters()
+def load(name: str, folder: Path, device: str) -> list[torch.nn.Module]:
+    """The blocks that hold routed experts."""
+    write(name, folder)
+    if name.startswith("DeepSeek-V4"):
+        _register_deepseek_v4()
+    options = {"disable_shared_experts_fusion": True, "disable_radix_cache": True}
+    options["enable_decoder_swa_bounded_replay"] = False
+    arguments = configure(folder, device=device, trust_remote_code=True, **options)
+    model = get_model(
+        model_config=ModelConfig.from_server_args(arguments),
+        load_config=LoadConfig(),
+        device_config=DeviceConfig(device),
+    )
+    finish(model, draft=False)
+    return [m for m in model.modules() if isinstance(getattr(m, "experts", None), FusedMoE)]
+
+
+def native_routes(
+    router: topk.TopK, x: torch.Tensor, logits: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """By the PyTorch versions of SGLang's rules."""
+    config = router.topk_config
+    x, logits, bias = x.cpu(), logits.float().cpu(), config.correction_bias
+    rule = {"topk": config.top_k, "renormalize": config.renormalize}
+    if bias is None:
+        return topk.fused_topk_torch_native(x, logits, **rule)
+    if not config.use_grouped_topk:
+        return topk.biased_topk_impl(
+            x, logits, bias.cpu(), **rule, scoring_func=config.scoring_func
+        )
+    groups = {"num_expert_group": config.num_expert_group, "topk_group": config.topk_group}
+    return topk.biased_grouped_topk_impl(x, logits, bias.cpu(), **rule, **groups)
