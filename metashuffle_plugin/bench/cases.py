@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from metashuffle_plugin.bench.precisions import PRECISIONS, Precision
+from metashuffle_plugin.bench.precisions import PRECISIONS, Precision, int4_name
+from metashuffle_plugin.hosts.table import FP8
 from metashuffle_plugin.input_error import InputError
 from metashuffle_plugin.models.config import ModelExperts
 
@@ -143,7 +144,7 @@ def stand_in(model: ModelExperts, precision: str | None = None) -> tuple[Case, l
             model.local_experts < model.experts
         ),
         "Dynamic activation scales stand in for the model's static ones.": (
-            scheme and scheme.static_activations
+            case.stored.format == "fp8" and scheme and scheme.static_activations
         ),
         f"Scale blocks of {case.block} stand in for the model's.": (
             case.precision == "fp8-block" and scheme and scheme.block != (case.block, case.block)
@@ -161,11 +162,19 @@ def _activation(model: ModelExperts) -> str:
 
 
 def _precision(model: ModelExperts) -> str:
-    if (scheme := model.quantization) is None:
+    if (stored := model.quantization) is None:
         return "bf16"
-    if not scheme.dtype.startswith("float8"):
-        raise InputError(f"its weights are {scheme.description}; pass --precision to time others")
-    return "fp8-block" if scheme.block else "fp8-row" if scheme.per_channel else "fp8-tensor"
+    scheme, group, name = stored.scheme, stored.block[1] if stored.block else 0, None
+    if scheme == FP8:
+        return "fp8-block" if stored.block else "fp8-row" if stored.per_channel else "fp8-tensor"
+    if scheme.weights == "float4":  # The layer has 16-bit activations, whatever the model names.
+        name = {("e8m0", 32): "mxfp4", ("e4m3", 16): "nvfp4"}.get((scheme.scales, group))
+    if scheme.weights == "int4" and not scheme.activations and (group or stored.per_channel):
+        name = int4_name(group, not scheme.symmetric, scheme.act_order)
+    if name is None or name not in PRECISIONS:
+        weights = stored.description + (f" in groups of {group}" if group else "")
+        raise InputError(f"its weights are {weights}; pass --precision to time others")
+    return name
 
 
 def token_counts(text: str) -> tuple[list[int], list[str]]:

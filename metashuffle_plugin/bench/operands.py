@@ -7,6 +7,7 @@ import torch
 import metashuffle_kernels as ms
 from metashuffle_kernels.limits import FP8, FP8_MAX
 from metashuffle_plugin.bench.cases import Case
+from metashuffle_plugin.bench.precisions import ACT_ORDER
 from metashuffle_plugin.bench.reference import activation
 
 # The standard deviation of FP8 values, which leaves seven of them to the format's largest.
@@ -91,7 +92,7 @@ class Source:
     def _packed(self, case: Case, rows: int, inner: int, spread: float) -> _Tensors:
         """Every code is as likely as any other, and every group has a scale of its own."""
         stored, experts = case.stored, case.experts
-        step = spread / (_INT4_SPREAD if stored.format == "int4" else _E2M1_SPREAD)
+        step = spread / (_E2M1_SPREAD if stored.format.endswith("fp4") else _INT4_SPREAD)
         made = {"": self._bytes(0, 256, experts, rows, inner // 2)}
         factors = self.uniform(experts, rows, stored.groups(inner)).add_(0.5)
         if stored.format == "mxfp4":
@@ -103,6 +104,8 @@ class Source:
             made["_scale"] = factors.mul_(step).bfloat16()
         if stored.zero_points:
             made["_zero"] = self._bytes(5, 11, *factors.shape)
+        if stored.format == ACT_ORDER:
+            made["_g_idx"] = (self.uniform(experts, inner).argsort() // stored.group).int()
         return made
 
     def _bytes(self, low: int, high: int, *shape: int) -> torch.Tensor:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+ACT_ORDER = "int4_act_order"
+
 
 class Precision(NamedTuple):
     """The last three fields describe 4-bit weights only."""
@@ -19,11 +21,13 @@ class Precision(NamedTuple):
     def matrix_bytes(self, rows: int, inner: int) -> int:
         """As a checkpoint packs it, with two zero points to a byte."""
         group_bits = self.scale_bits + self.zero_points * self.bits
-        return rows * (inner * self.bits + self.groups(inner) * group_bits) // 8
+        index_bytes = 4 * inner if self.format == ACT_ORDER else 0
+        return rows * (inner * self.bits + self.groups(inner) * group_bits) // 8 + index_bytes
 
 
-def int4_name(group: int, zero_points: bool) -> str:
-    return f"int4-{f'g{group}' if group else 'row'}{'-zp' if zero_points else ''}"
+def int4_name(group: int, zero_points: bool, act_order: bool) -> str:
+    parts = ("int4", f"g{group}" if group else "row", "zp" * zero_points, "act" * act_order)
+    return "-".join(filter(None, parts))
 
 
 PRECISIONS = {
@@ -34,8 +38,11 @@ PRECISIONS = {
     "mxfp4": Precision("mxfp4", 4, multiple=32, group=32, scale_bits=8),
     "nvfp4": Precision("nvfp4", 4, multiple=16, group=16, scale_bits=8),
     **{
-        int4_name(group, zero_points): Precision("int4", 4, group or 8, group, 16, zero_points)
-        for group in (32, 64, 128, 0)
+        int4_name(group, zero_points, format == ACT_ORDER): Precision(
+            format, 4, multiple=group or 8, group=group, scale_bits=16, zero_points=zero_points
+        )
+        for format, groups in (("int4", (32, 64, 128, 0)), (ACT_ORDER, (32, 64, 128)))
+        for group in groups
         for zero_points in (False, True)
     },
 }

@@ -13,7 +13,6 @@ from typer import Argument, Option
 from metashuffle_plugin.bench import cases, output, report
 from metashuffle_plugin.bench.cases import PRESETS, Case
 from metashuffle_plugin.bench.output import Output
-from metashuffle_plugin.bench.precisions import PRECISIONS
 from metashuffle_plugin.bench.results import Results
 from metashuffle_plugin.cli.terminal import AsJson, print_json, printing, say
 from metashuffle_plugin.input_error import InputError
@@ -34,7 +33,12 @@ def bench(
         str | None, Option(metavar="E,K,D,F", help="Experts, top-k, hidden size, expert width.")
     ] = None,
     precision: Annotated[
-        str | None, Option(help=f"For --shape or --config: {', '.join(PRECISIONS)}.")
+        str | None,
+        Option(
+            help="For --shape or --config: bf16, fp8-tensor, fp8-row, fp8-block, mxfp4, nvfp4, "
+            "int4-g32, int4-g64, int4-g128 or int4-row. For INT4, add -zp for zero points, and "
+            "then -act for act-order."
+        ),
     ] = None,
     tokens: Annotated[str | None, Option(help="Token counts.", show_default=_TOKENS)] = None,
     skew: Annotated[float | None, Option(help="0 routes evenly, and 1 by Zipf's law.")] = None,

@@ -16,11 +16,14 @@ from metashuffle_plugin.bench.peers.pytorch import Layer
 from metashuffle_plugin.bench.peers.vllm_checkpoint import both
 from metashuffle_plugin.bench.timing import Skip
 
+_FORMATS = ("mxfp4", "nvfp4", "int4")
+_OTHER_FORMAT = "it is timed on 4-bit weights without act-order"
+
 
 def humming_refusal(case: Case) -> str | None:
-    if case.stored.bits == 4 and not case.llama4:
-        return None
-    return "it is timed on 4-bit weights, and cannot weigh the input as top-1 does"
+    if case.stored.format not in _FORMATS:
+        return _OTHER_FORMAT
+    return "it cannot weigh the input, as top-1 routing does" if case.llama4 else None
 
 
 def humming(case: Case, weights: ms.ExpertWeights, grouped: bool = False) -> Layer:
@@ -46,7 +49,7 @@ def openai(case: Case, weights: ms.ExpertWeights) -> Layer:
 def wna16_refusal(case: Case) -> str | None:
     if case.stored.format == "int4" and case.stored.group and not case.biased:
         return None
-    return "it takes INT4 in groups, without biases"
+    return "it takes INT4 in groups, without act-order or biases"
 
 
 def wna16(case: Case, weights: ms.ExpertWeights) -> Layer:
@@ -54,9 +57,9 @@ def wna16(case: Case, weights: ms.ExpertWeights) -> Layer:
 
 
 def marlin_refusal(case: Case) -> str | None:
-    if case.stored.bits == 4 and (case.precision == "mxfp4" or not case.biased):
-        return None
-    return "it is timed on 4-bit weights, with biases in MXFP4 only"
+    if case.stored.format not in _FORMATS:
+        return _OTHER_FORMAT
+    return "it gets biases in MXFP4 only" if case.biased and case.precision != "mxfp4" else None
 
 
 def marlin(case: Case, weights: ms.ExpertWeights) -> Layer:
