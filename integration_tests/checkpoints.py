@@ -245,7 +245,7 @@ def _quantization_config(model: Model) -> dict:
     ]
     if model.precision_of(0) in packed.PACKINGS:
         config = packed.quantization_config(model.precision_of(0), unquantized)
-        if "+" in model.precision:
+        if "+" in model.precision and "config_groups" in config:
             config["format"] = "mixed-precision"
             config["config_groups"] = {
                 f"group_{i}": packed.config_group(

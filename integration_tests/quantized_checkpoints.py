@@ -66,6 +66,10 @@ def _modelopt_nvfp4(packed: Tensors, plain: Tensors) -> Tensors:
     }
 
 
+def _modelopt_int8(packed: Tensors, plain: Tensors) -> Tensors:
+    return {"weight": plain["codes"].to(torch.int8), "weight_scale": packed["weight_scale"]}
+
+
 def _renamed_codes(packed: Tensors, plain: Tensors) -> Tensors:
     return {"weight": packed["weight_packed"], "weight_scale": packed["weight_scale"]}
 
@@ -111,6 +115,12 @@ PACKINGS = {
         {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16},
         repack=_modelopt_nvfp4,
         inputs=_FP4_INPUTS,
+    ),
+    "int8-modelopt": Packing(
+        _integers(8, 128),
+        "pack-quantized",
+        {"quant_method": "modelopt", "quant_algo": "INT8_PB_WO", "group_size": 128},
+        repack=_modelopt_int8,
     ),
     "mxfp8": Packing(
         _MX | {"num_bits": 8}, "mxfp8-quantized", inputs=_MX | {"num_bits": 8, "dynamic": True}

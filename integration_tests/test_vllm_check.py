@@ -10,6 +10,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
 from vllm_blocks import engine_config
 
 pytestmark = pytest.mark.usefixtures("single_rank")
@@ -64,7 +65,12 @@ def test_the_twenty_are_served_as_check_says(name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("tp", [1, 4])
 @pytest.mark.parametrize("name", QUANTIZATIONS)
-def test_check_says_yes_to_the_formats_that_start(name, tp, tmp_path):
+def test_check_says_yes_to_the_formats_that_start(name, tp, tmp_path, monkeypatch):
+    as_hopper = Mock(wraps=current_platform, is_cuda=lambda: True)
+    as_hopper.get_device_capability = lambda: DeviceCapability(9, 0)
+    for loader in ("moe_wna16", "modelopt"):  # Some of their methods ask for a GPU.
+        module = f"vllm.model_executor.layers.quantization.{loader}"
+        monkeypatch.setattr(f"{module}.current_platform", as_hopper)
     said = verdict(carrier(tmp_path, QUANTIZATIONS[name]), "--engine", "vllm", "--tp", tp)
     try:
         config = engine_config(tmp_path)

@@ -173,6 +173,8 @@ class Rank:
     def refusals(self) -> None:
         with pytest.raises(ValueError, match="48, which cuts its groups of 32; pass --enable-exp"):
             Loaded.load(CUT_MXFP4, self.configure(CUT_MXFP4, TENSOR))
+        with pytest.raises(ValueError, match="drop --quantization moe_wna16"):
+            Loaded.load(AWQ, self.configure(AWQ, TENSOR | EXPERT | {"quantization": "moe_wna16"}))
 
         config = self.configure(QWEN3, DATA | EXPERT)
         for backend, layer, message in (

@@ -43,6 +43,14 @@ def use_weight_cache(config):
     config.load_config.load_format = "ipc_cache"
 
 
+def use_sharded_state(config):
+    config.load_config.load_format = "sharded_state"
+
+
+def enable_eplb(config):
+    config.parallel_config.enable_eplb = True
+
+
 def enlarge_batches(config):
     config.scheduler_config.max_num_batched_tokens = 200_000
 
@@ -81,6 +89,8 @@ CASES = {
     "dropped-4-bit-bias": Case("drops the experts' biases", {"has_bias": True}, precision="nvfp4"),
     "interleaved-fp8": Case("interleaved", {"activation": "swigluoai"}, precision="block"),
     "interleaved-int4": Case("interleaved", {"activation": "swigluoai"}, precision="int4"),
+    "interleaved-state": Case("sharded", {"activation": "swigluoai"}, change=use_sharded_state),
+    "interleaved-eplb": Case("drop --enable-eplb", {"activation": "swigluoai"}, change=enable_eplb),
     "no-cap": Case("situ is not usable", {"activation": "situ"}),
     "fp8-block": Case("block_shape", quantization=block_fp8(256, 256)),
     "lora": Case("LoRA on experts .* drop --enable-lora", change=enable_lora),
@@ -120,6 +130,17 @@ def test_fallback_is_decided_layer_by_layer(tmp_path, monkeypatch):
     served = bare_layer(config, prefix="model.layers.1.experts")
     assert left.routed_experts.quant_method.experts_cls.__module__.startswith("vllm.")
     assert served.routed_experts.quant_method.experts_cls.__name__ == "MetaShuffleRoutedExperts"
+
+
+def test_a_models_own_4_bit_method_is_refused(tmp_path):
+    """It inherits from a method that we take over from, and adds a norm after each expert."""
+    from vllm.models.muse_spark.nvidia.muse_moe_runner import MuseSparkRoutedExperts
+
+    config = engine_config(write_config(Model("qwen3", "nvfp4-modelopt"), tmp_path))
+    with pytest.raises(UnsupportedError, match=r"kernel of its own .*MuseSpark"):
+        bare_layer(
+            config, quant_config=config.quant_config, routed_experts_cls=MuseSparkRoutedExperts
+        )
 
 
 def test_an_error_of_the_model_is_not_taken_for_a_refusal(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 LOAD_FORMAT = "experts_and_noise"
+_OF_THE_KV_CACHE = (".q_scale", ".k_scale", ".v_scale", ".prob_scale", "_zero_point")
 
 
 @register_model_loader(LOAD_FORMAT)
@@ -33,7 +34,7 @@ class ExpertsAndNoise(DefaultModelLoader):
 def _noise(name: str, parameter: torch.Tensor) -> torch.Tensor:
     """Each layer keeps its input's size, given that FP8 matrices have about 256 columns."""
     values = torch.randn(parameter.shape)
-    if not parameter.is_floating_point():
+    if not parameter.is_floating_point() or name.endswith(_OF_THE_KV_CACHE):
         return parameter
     if "weight_scale" in name or "input_scale" in name:
         return torch.full_like(values, 1 / 16)

@@ -60,6 +60,7 @@ CACHE_TOKENS = CONCURRENCY * (2 * REQUEST_TOKENS + 32)
 CONTEXT = PREFILL_TOKENS + 128
 # What a server holds besides its weights and KV cache: its context, activations and graphs.
 OVERHEAD_BYTES = 4 * 10**9
+WEIGHT_BYTES = {"bf16": 2, "mxfp4-native": 0.6, "int4": 0.6}  # With scales and padding; FP8 has 1.
 
 
 @dataclass(frozen=True)
@@ -83,11 +84,11 @@ class Job:
     def memory_bytes(self) -> int:
         model = self.model
         expert = 3 * model.hidden * model.width
-        routed = model.experts * expert * (2 if model.precision == "bf16" else 1)  # At most.
+        routed = model.experts * expert * WEIGHT_BYTES.get(model.precision, 1)
         attention = 2 * (model.heads + model.kv_heads) * model.head_dim * model.hidden
         dense = 2 * (attention + expert * model.has_shared_expert)
         weights = self.expert_sets * routed + model.layers * dense + 4 * model.vocab * model.hidden
-        return weights + self.cache_bytes + OVERHEAD_BYTES
+        return int(weights) + self.cache_bytes + OVERHEAD_BYTES
 
     def start(self, scratch: Path, logs: Path) -> Server:
         changes = CONFIG_CHANGES.get(self.model.family, {})

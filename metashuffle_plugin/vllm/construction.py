@@ -78,6 +78,10 @@ def _initialize_with_our_experts(
             initialize()
     except UnsupportedError as error:
         return str(error)
+    except NotImplementedError as error:
+        if hasattr(layer, "quant_method"):
+            raise
+        return f'its method needs a kernel of its own (vLLM says: "{error}")'
     except ValueError as error:
         # The oracles of the other formats reject every backend that they do not know.
         if hasattr(layer, "quant_method") or "backend" not in str(error):

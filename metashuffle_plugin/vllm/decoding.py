@@ -25,8 +25,8 @@ from metashuffle_plugin.vllm.sources import Stored
 _PROJECTIONS = ("w13", "w2")
 
 
-def adopt(method: FusedMoEMethodBase, stored: Stored, experts: type) -> None:
-    method.__class__ = _decoding_twin(type(method))
+def adopt(method: Any, stored: Stored, experts: type) -> None:
+    method.__class__ = _decoding_twin(method.__class__)
     method.stored, method.experts_cls = stored, experts
 
 

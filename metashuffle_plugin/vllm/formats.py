@@ -120,7 +120,7 @@ TABLE = Table(
         "weight-only INT8": Format(
             "int8",
             (Scheme("int8"),),
-            ("gptq", "moe_wna16", _COMPRESSED),
+            ("gptq", "moe_wna16", "modelopt", _COMPRESSED),
             _decoded,
             sources.INTEGERS,
         ),

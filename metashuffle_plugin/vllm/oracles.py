@@ -56,13 +56,21 @@ def _replacements(experts: Any, answer: Any, quantized: bool) -> dict[str, Any]:
     replacements = dict(ChainMap(*(loader(experts, answer) for loader in loaders)))
     if quantized:  # Otherwise vLLM has not imported these methods, and we need not.
         names = (f"quantization.{source.oracle}" for source in SOURCES.values() if source.oracle)
-        replacements |= dict.fromkeys(names, _no_kernel)
+        replacements |= {name: _without_kernel(name) for name in names}
     return replacements
 
 
-def _no_kernel(*_: Any, **options: Any) -> tuple[Any, None]:
+def _without_kernel(name: str) -> Callable[..., Any]:
     from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
+    from vllm.model_executor.layers.quantization.online import requantization
 
-    # compressed-tensors' method takes a scale for each channel only if it expects Marlin.
-    by_channel = getattr(options.get("quant_config"), "strategy", None) == "channel"
-    return WNA16MoEBackend.MARLIN if by_channel else None, None
+    original = pkgutil.resolve_name(f"{_LAYERS}.{name}")
+
+    def select(*args: Any, **options: Any) -> Any:
+        if requantization.is_requantization_source():  # It will feed another format's method.
+            return original(*args, **options)
+        # compressed-tensors' method takes a scale for each channel only if it expects Marlin.
+        by_channel = getattr(options.get("quant_config"), "strategy", None) == "channel"
+        return WNA16MoEBackend.MARLIN if by_channel else None, None
+
+    return select

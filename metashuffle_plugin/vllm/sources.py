@@ -84,6 +84,11 @@ def _compressed_integers(method: Any) -> Stored:
     )
 
 
+def _modelopt_int8(method: Any) -> Stored:
+    codes = Part("weight", layouts.PACKED_INT8.to_ours)  # Its loader has packed them.
+    return Stored(Scheme("int8"), method.weight_format.group_size, codes)
+
+
 def _awq(method: Any) -> Stored:
     config = method.quant_config
     return Stored(
@@ -162,6 +167,7 @@ INTEGERS = (
         _compressed_integers,
         f"{_COMPRESSED}_wna16.select_wna16_moe_backend",
     ),
+    Source(("ModelOptInt8PbWoMoEMethod",), _modelopt_int8, "modelopt.select_wna16_moe_backend"),
     Source(("AutoAWQMoEMethod",), _awq, "auto_awq.select_wna16_moe_backend"),
     Source(("AutoGPTQMoEMethod",), _gptq, "auto_gptq.select_wna16_moe_backend"),
     Source(("MoeWNA16Method",), _wna16, "moe_wna16.select_wna16_moe_backend"),
