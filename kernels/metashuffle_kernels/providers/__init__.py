@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import cache
 
 import torch
 
@@ -10,6 +11,7 @@ from metashuffle_kernels.checks import check_choice
 from metashuffle_kernels.problem import Call, Problem
 from metashuffle_kernels.providers.base import Provider
 from metashuffle_kernels.providers.pytorch import TorchProvider
+from metashuffle_kernels.tuning.target import capability, target_of
 
 _log = logging.getLogger("metashuffle_kernels")
 
@@ -60,4 +62,16 @@ def prepare(problem: Problem, example: Call) -> Provider:
         *(problem.experts, problem.top_k, problem.hidden, problem.width),
         *(problem.format.stored, time.perf_counter() - started),
     )
+    _warn_if_untuned(problem.device)
     return provider
+
+
+@cache
+def _warn_if_untuned(device: torch.device) -> None:
+    if device.type == "cuda" and not target_of(device).architecture:
+        _log.warning(
+            "MetaShuffle was never tuned for the %s (compute capability %d.%d), and may be slower "
+            "there than the engine's own kernels. To measure it: metashuffle check MODEL --tp N",
+            torch.cuda.get_device_name(device),
+            *capability(device),
+        )
