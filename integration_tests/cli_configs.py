@@ -14,7 +14,8 @@ def quantized(method, **more):
 
 def group(bits=8, kind="float", strategy="channel", targets=("Linear",), **more):
     weights = {"num_bits": bits, "type": kind, "strategy": strategy, **more}
-    return {"targets": targets, "weights": weights, "input_activations": {"dynamic": True}}
+    rows = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
+    return {"targets": targets, "weights": weights, "input_activations": rows}
 
 
 def compressed(*groups):

@@ -208,7 +208,10 @@ CONFIGS["Kimi-K3"]["text_config"]["quantization_config"] = _kimi_4bit(
 )
 # ModelOpt's hf_quant_config.json, which lies beside config.json.
 HF_QUANT_CONFIGS = {
-    "Nemotron-3-Super-FP8": {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
+    "Nemotron-3-Super-FP8": {
+        "producer": {"name": "modelopt"},
+        "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"},
+    }
 }
 REBUILT = (
     *("DeepSeek-V4.1-Flash", "MiMo-V2.6-Flash", "Step-3.7-Flash-FP8"),

@@ -76,7 +76,7 @@ def test_a_byte_order_mark_and_crlf(encoding, tmp_path):
 
 def test_modelopts_own_file_is_read(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    assert read(write(tmp_path, QWEN3)).quantization.description == "4-bit (nvfp4)"
+    assert read(write(tmp_path, QWEN3)).quantization.description == "NVFP4"
 
 
 @pytest.mark.parametrize(

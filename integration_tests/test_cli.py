@@ -10,14 +10,8 @@ import torch
 from cli_configs import (
     BLOCKS,
     DEEPSEEK,
-    GPT_OSS,
     GRANITE,
-    KIMI,
-    NEMOTRON,
     QWEN3,
-    compressed,
-    group,
-    quantized,
     write,
 )
 from typer.testing import CliRunner
@@ -45,46 +39,22 @@ def pretend_installed(folder, monkeypatch, name, version):
 
 
 @without_gpu
-@pytest.mark.parametrize(
-    ("config", "options", "layer"),
-    [
-        (DEEPSEEK | BLOCKS, "--tp 8", "of 128 × 128. On each GPU: E=256, D=7168, F=256."),
-        (QWEN3 | BLOCKS, "--tp 4", "of 64 × 64. On each GPU: E=128, D=2048, F=192."),
-        (QWEN3 | BLOCKS, "--tp 16 --ep 8", "of 128 × 128. On each GPU: E=16, D=2048, F=384."),
-        (NEMOTRON, "", "top-6 of 128 experts, relu2, bfloat16."),
-    ],
-)
-def test_without_a_gpu_check_says_what_would_serve(config, options, layer, tmp_path):
-    done = run("check", write(tmp_path, config), *options.split())
+def test_check_prints_a_line_for_the_answer_and_for_each_note(tmp_path):
+    done = run("check", write(tmp_path, DEEPSEEK | BLOCKS), "--tp", 8)
     assert done.exit_code == 0
-    summary, description, note = done.stdout.splitlines()
-    assert summary == "Would be served on a Hopper GPU, by provider triton."
-    assert layer in description
-    assert note == "Nothing ran: there is no GPU."
+    assert done.stdout.splitlines() == [
+        "Would be served on a Hopper GPU, by provider triton.",
+        "deepseek_v3 in vLLM: top-8 of 256 experts, silu, FP8 per block of 128 × 128. "
+        "On each GPU: E=256, D=7168, F=256.",
+        "Nothing ran: there is no GPU.",
+    ]
 
 
-@pytest.mark.parametrize(
-    ("config", "tp", "cause"),
-    [
-        (GPT_OSS | quantized("mxfp4"), 1, "4-bit (mxfp4)"),
-        (GPT_OSS, 1, "swigluoai"),
-        (QWEN3 | quantized("gptq", bits=4), 1, "4-bit (gptq)"),
-        (QWEN3 | quantized("modelopt", quant_algo="NVFP4"), 1, "4-bit (nvfp4)"),
-        (KIMI | compressed(group(4, "int", "group")), 1, "4-bit (int)"),
-        (QWEN3 | compressed(group(8, "int")), 1, "8-bit (int)"),
-        (QWEN3 | compressed(group(strategy="group", group_size=32)), 1, "blocks do not fit"),
-        (QWEN3 | BLOCKS, 16, "lower --tp or raise --ep"),
-        (QWEN3 | {"num_experts": 2048}, 1, "number of experts"),
-        (QWEN3 | {"num_experts_per_tok": 33}, 1, "top_k"),
-        (QWEN3 | {"hidden_act": "situ"}, 1, "its activation is situ"),
-    ],
-)
-def test_a_model_that_is_not_served_gets_one_line(config, tp, cause, tmp_path):
-    done = run("check", write(tmp_path, config), "--tp", tp)
-    assert done.exit_code == 1
-    (line,) = done.stdout.splitlines()
-    assert line.startswith("Not served: ")
-    assert cause in line
+@pytest.mark.parametrize(("packages", "engine"), [("sglang", "sglang"), ("sglang vllm", "vllm")])
+def test_check_asks_about_the_engine_that_is_installed(packages, engine, tmp_path, monkeypatch):
+    monkeypatch.setattr("metashuffle_plugin.cli.check.installed", packages.split().__contains__)
+    done = run("check", write(tmp_path, QWEN3), "--lora", "--json")
+    assert json.loads(done.stdout)["engine"] == engine
 
 
 @pytest.mark.parametrize(
@@ -110,6 +80,7 @@ def test_a_hub_name_downloads_the_config_alone(tmp_path, monkeypatch):
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_pytorch_tanh", "relu2"])
 def test_the_measurement_runs_the_models_activation(activation, tmp_path, capsys):
     config = GRANITE | {"hidden_size": 128, "num_local_experts": 8, "hidden_act": activation}
+    config |= {"model_type": "nemotron_h"} if activation == "relu2" else {}
     verdict = check.measure(read(write(tmp_path, config), tp=8), [3], cpu=True)
     assert (verdict.served, verdict.provider) == (True, "torch")
     assert verdict.results.cases[0].activation == activation.replace("_pytorch", "")

@@ -191,7 +191,7 @@ def test_a_models_name_stays_text(name, shown, tmp_path):
     assert f"{shown} bf16, T=1" in done.stderr
     assert shown in run("check", ".").stdout
     write(tmp_path, {"model_type": name})
-    assert f"this {shown} is dense" in refusal("check", ".")
+    assert f"this {shown} is dense" in run("check", ".").stdout
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ load_general_plugins()
 from vllm.config.kernel import KernelConfig
 KernelConfig(moe_backend={NAME!r})
 from metashuffle_plugin.vllm.oracles import changed_internal
-raise SystemExit(changed_internal())
+raise SystemExit(changed_internal(quantized=True))
 """
 _SGLANG_PROBE = f"""
 from sglang.srt.plugins import load_plugins

@@ -1,144 +1,141 @@
 """Read a model's routed experts from its config.json. It describes them, and judges nothing."""
 
-import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from metashuffle_plugin.input_error import InputError
 from metashuffle_plugin.json_file import read_json
-from metashuffle_plugin.models import quantization
-from metashuffle_plugin.models.quantization import Quantization, as_object
+from metashuffle_plugin.models import activation, families, layers, quantizers, ranks
+from metashuffle_plugin.models.experts import ModelExperts
+from metashuffle_plugin.models.quantization import Quantization
+from metashuffle_plugin.models.unknown import DenseError, UnknownError
+from metashuffle_plugin.models.values import as_object, as_size
 
-# The names that models give each field, the more specific ones first.
-_EXPERTS = ("n_routed_experts", "moe_num_experts", "num_local_experts", "num_experts")
-_TOP_K = ("top_k_experts", "moe_k", "moe_topk", "moe_top_k", "num_experts_per_token")
-_WIDTH = ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size")
-_ACTIVATION = ("mlp_hidden_act", "hidden_activation", "hidden_act")
+__all__ = ["ModelExperts", "describe", "read"]
+
+# The names that models give each size, the more specific ones first.
+_SIZES = {
+    "experts": ("n_routed_experts", "moe_num_experts", "num_local_experts", "num_experts"),
+    "top_k": (
+        *("top_k_experts", "moe_k", "moe_topk", "moe_top_k"),
+        *("num_experts_per_token", "num_experts_per_tok"),
+    ),
+    "hidden": (
+        *("moe_latent_size", "routed_expert_hidden_size", "moe_hidden_size"),
+        *("d_model", "hidden_size"),
+    ),
+    "width": (
+        *("moe_intermediate_size", "expert_ffn_hidden_size"),
+        *("intermediate_size", "ffn_hidden_size"),
+    ),
+}
 _SHARED = (
-    *("n_shared_experts", "num_shared_experts", "moe_num_shared_experts"),
+    *("n_shared_experts", "num_shared_experts", "moe_num_shared_experts", "share_expert_dim"),
     *("shared_expert_intermediate_size", "shared_intermediate_size"),
 )
-_NESTED = ("text_config", "llm_config", "language_config", "thinker_config")
-_ACTIVATION_NAMES = {"swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
-
-_MAX_SIZE = 2**31
+_NESTED = ("thinker_config", "text_config", "llm_config", "language_config", "ffn_config")
+_QUANTIZATION = ("quantization_config", "compression_config", "quantization")
 
 
-@dataclass(frozen=True)
-class ModelExperts:
-    """The routed experts. `experts` counts all ranks, and the `local_` sizes one."""
+def describe(path: Path) -> list[ModelExperts]:
+    """The model's experts, and then each way in which some of its layers differ.
 
-    model_type: str
-    experts: int
-    top_k: int
-    hidden: int
-    width: int
-    local_experts: int
-    local_width: int
-    dtype: str
-    quantization: Quantization | None
-    activation: str
-    custom_router: bool
-    shared_expert: bool
+    `path` is a config.json or its folder. Raises DenseError, or UnknownError if a size is missing.
+    """
+    config = _load(path / "config.json" if os.path.isdir(path) else path)
+    if not isinstance(model_type := config.get("model_type"), str):
+        raise InputError("the file has no model_type; pass a model's config.json")
+    _check_has_experts(config, model_type)
+    family = families.find(model_type)
+    values: dict[str, list[Any]] = {name: _sizes(config, keys) for name, keys in _SIZES.items()}
+    values["activation"] = activation.names(config, family)
+    unknown = [f"we do not know what {key} does" for key in activation.unknown_keys(config)]
+    try:
+        values["quantization"] = [*_quantizations(config, family)] or [None]
+    except UnknownError as error:
+        values["quantization"], unknown = [None], [str(error), *unknown]
+
+    heads = config.get("num_attention_heads") or config.get("n_heads")
+    dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
+    first = ModelExperts(
+        model_type=model_type,
+        **{name: each[0] for name, each in values.items()},
+        local_experts=values["experts"][0],
+        local_width=values["width"][0],
+        dtype=str(dtype).removeprefix("torch."),
+        custom_router=bool(config.get("n_group")) or config.get("scoring_func") == "sigmoid",
+        shared_expert=model_type.startswith("llama4") or any(config.get(key) for key in _SHARED),
+        heads=as_size(heads, "num_attention_heads") if heads else 0,
+        unknown=tuple(unknown),
+    )
+    others = ({name: value} for name, each in values.items() for value in each[1:])
+    return [first, *(replace(first, **change) for change in others)]
 
 
 def read(path: Path, tp: int = 1, ep: int = 1) -> ModelExperts:
-    """`path` is a config.json or its folder. Of the `tp` ranks, `ep` hold different experts."""
-    path = path / "config.json" if os.path.isdir(path) else path
-    config = _load(path)
-    # ModelOpt keeps its scheme in a file of its own.
-    if os.path.lexists(beside := path.with_name("hf_quant_config.json")):
-        config.setdefault("quantization_config", _load(beside).get("quantization"))
-    for key in _NESTED * 2:
-        if isinstance(inner := config.get(key), dict):
-            config = config | {name: value for name, value in inner.items() if value is not None}
-    return _describe(config, tp, ep)
+    """One rank's share of the first kind of layer. Of `tp` ranks, `ep` hold different experts."""
+    fix = "time its layer with metashuffle bench --shape"
+    try:
+        model, *others = describe(path)
+    except UnknownError as error:
+        raise InputError(f"{error}; {fix}") from None
+    except DenseError as error:
+        raise InputError(f"{error}; pick an MoE model") from None
+    if model.unknown:
+        raise InputError(f"{model.unknown[0]}; {fix}")
+    if (count := len({kind.quantization for kind in (model, *others)})) > 1:
+        raise InputError(f"its experts have {count} quantisation schemes, not one; {fix}")
+    return ranks.even_share(model, tp, ep)
 
 
 def _load(path: Path) -> dict[str, Any]:
-    return as_object(read_json(path), f"the top level of {path}")
+    """The language model's fields, over those of what wraps it."""
+    config = as_object(read_json(path), f"the top level of {path}")
+    outer = {key: config[key] for key in _QUANTIZATION if config.get(key)}
+    for key in _NESTED * 2:
+        if isinstance(inner := config.get(key), dict):
+            config = config | {
+                name: value for name, value in inner.items() if value not in (None, "")
+            }
+    config |= outer
+    # ModelOpt keeps its scheme in a file of its own.
+    given = config.get("quantization_config")
+    if (not given or given == {"quant_method": "modelopt"}) and os.path.lexists(
+        beside := path.with_name("hf_quant_config.json")
+    ):
+        config["quantization_config"] = as_object(read_json(beside), f"the top level of {beside}")
+    return config
 
 
-def _describe(config: dict[str, Any], tp: int, ep: int) -> ModelExperts:
-    if not isinstance(model_type := config.get("model_type"), str):
-        raise InputError("the file has no model_type; pass a model's config.json")
-    if not any(config.get(key) for key in _EXPERTS):
-        if unknown := [key for key in config if "expert" in key and config[key]]:
-            raise InputError(
-                f"{model_type} has {unknown[0]}, but none of {', '.join(_EXPERTS)}; "
-                "try its layer with metashuffle bench --shape"
-            )
-        raise InputError(f"this {model_type} is dense, with no routed experts; pick an MoE model")
-    experts, width = _size(config, *_EXPERTS), _size(config, *_WIDTH)
-    heads = _size(config, "num_attention_heads") if "num_attention_heads" in config else 0
-    shards = _width_shards(experts, width, heads, tp, ep)
-    return ModelExperts(
-        model_type=model_type,
-        experts=experts,
-        top_k=_size(config, *_TOP_K, "num_experts_per_tok"),
-        hidden=_size(config, "moe_latent_size", "hidden_size"),
-        width=width,
-        local_experts=experts // ep,
-        local_width=width // shards,
-        dtype=str(config.get("dtype") or config.get("torch_dtype") or "bfloat16"),
-        quantization=_quantization(config, width // shards if shards > 1 else 0),
-        activation=_activation(config),
-        custom_router=bool(config.get("n_group")) or config.get("scoring_func") == "sigmoid",
-        shared_expert=model_type.startswith("llama4") or any(config.get(key) for key in _SHARED),
-    )
+def _check_has_experts(config: dict[str, Any], model_type: str) -> None:
+    if any(config.get(key) for key in _SIZES["experts"]):
+        return
+    # Keys of a known kind may be left from a default.
+    others = [key for key in config if "expert" in key and config[key]]
+    if unknown := [key for key in others if key not in (*_SIZES["top_k"], *_SHARED)]:
+        raise UnknownError(
+            f"{model_type} has {unknown[0]}, but none of {', '.join(_SIZES['experts'])}"
+        )
+    raise DenseError(f"this {model_type} is dense, with no routed experts")
 
 
-def _width_shards(experts: int, width: int, heads: int, tp: int, ep: int) -> int:
-    """The pieces into which each expert is cut. More EP than TP implies data parallelism."""
-
-    def one_of(*sizes: int) -> str:
-        return ", ".join(str(n) for n in range(1, 33) if all(size % n == 0 for size in sizes))
-
-    for option, size in (("--tp", tp), ("--ep", ep)):
-        if size < 1:
-            raise InputError(f"{option} must be 1 or more, got {size}")
-    if experts % ep:
-        raise InputError(f"EP {ep} does not divide the {experts} experts; use {one_of(experts)}")
-    if tp % ep and ep % tp:
-        raise InputError(f"neither of TP {tp} and EP {ep} divides the other; make them equal")
-    shards, fix = max(1, tp // ep), f"use TP {one_of(width * ep, heads)}"
-    if width % shards:
-        layout = f"TP {tp}" if ep == 1 else f"TP {tp} over EP {ep}"
-        raise InputError(f"{layout} does not divide the expert width {width}; {fix}")
-    if heads % tp:
-        raise InputError(f"TP {tp} does not divide the {heads} attention heads; {fix}")
-    return shards
-
-
-def _quantization(config: dict[str, Any], shard_width: int) -> Quantization | None:
-    """Where a shard ends inside a scale block, the engines refine the blocks."""
-    fields = config.get("quantization_config") or config.get("compression_config")
-    if not fields:
-        return None
-    scheme = quantization.parse(as_object(fields, "quantization_config"))
-    if config.get("expert_dtype") == "fp4":  # DeepSeek-V4 has FP8 in its other layers only.
-        return quantization.parse({"quant_method": "fp4"})
-    if scheme.block is None:
-        return scheme
-    rows, columns = scheme.block
-    return replace(scheme, block=(math.gcd(rows, shard_width), math.gcd(columns, shard_width)))
-
-
-def _activation(config: dict[str, Any]) -> str:
-    if config["model_type"] == "gpt_oss" or config.get("swiglu_alpha") not in (None, 1):
-        return "swigluoai"
-    name = str(next((config[key] for key in _ACTIVATION if config.get(key)), "silu"))
-    return _ACTIVATION_NAMES.get(name, name)
-
-
-def _size(config: dict[str, Any], *keys: str) -> int:
+def _sizes(config: dict[str, Any], keys: tuple[str, ...]) -> list[int]:
+    """The different values of a size that may be given for each layer, with 0 for a dense one."""
     key = next((key for key in keys if config.get(key)), keys[-1])
-    value = config.get(key)
-    if isinstance(value, list) and value and all(item == value[0] for item in value):
-        value = value[0]  # One for each layer.
-    if type(value) is not int or not 0 < value < _MAX_SIZE:
-        cause = f"{key} must be a positive integer below {_MAX_SIZE:,}, got {value!r}"
-        raise InputError(f"{cause}; correct the file")
-    return value
+    if (value := config.get(key)) is None:
+        raise UnknownError(f"its config has none of {', '.join(keys)}")
+    sizes = [size for size in value if size] if isinstance(value, list) else []
+    return list(dict.fromkeys(as_size(size, key) for size in sizes or [value]))
+
+
+def _quantizations(config: dict[str, Any], family: families.Family | None) -> list[Quantization]:
+    if (key := next((key for key in _QUANTIZATION if config.get(key)), None)) is None:
+        return []
+    fields = as_object(config[key], key)
+    if "quantization" in fields:  # ModelOpt's older form.
+        fields = as_object(fields["quantization"], "quantization")
+    if config.get("expert_dtype") and fields.get("quant_method") == "fp8":
+        fields = fields | {"expert_dtype": config["expert_dtype"]}  # DeepSeek-V4 keeps it outside.
+    return quantizers.parse(fields, layers.with_experts(config, family.block if family else "mlp"))

@@ -1,41 +1,133 @@
-"""Whether the layer serves a model's experts."""
+"""Whether an engine serves a model's experts with us, by the adapter's own table."""
 
+import math
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import torch
 
-from metashuffle_kernels import support
-from metashuffle_plugin.models import quantization
-from metashuffle_plugin.models.config import ModelExperts
-from metashuffle_plugin.vllm.formats import NAMES, TABLE
+from metashuffle_kernels import formats, support
+from metashuffle_kernels.limits import MAX_EXPERTS
+from metashuffle_plugin.hosts.engines import SGLANG, VLLM, Engine
+from metashuffle_plugin.hosts.table import FP8, Format
+from metashuffle_plugin.models import families, ranks
+from metashuffle_plugin.models.deployment import Deployment
+from metashuffle_plugin.models.experts import ModelExperts
+from metashuffle_plugin.models.quantization import Quantization
+from metashuffle_plugin.sglang import formats as of_sglang
+from metashuffle_plugin.vllm import formats as of_vllm
+
+_ADAPTERS = {VLLM: of_vllm, SGLANG: of_sglang}
+# The engines run a float32 checkpoint in 16 bits.
+_DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.bfloat16, "float16": torch.float16}
+_RANK_COUNTS = (32, 16, 8, 4, 2, 1)
 
 
-def refusal(model: ModelExperts, device: torch.device) -> str | None:
-    """Asks for more of the layer at each step, to tell which part is refused and name its fix."""
-    # The engines run a float32 checkpoint in 16 bits.
-    dtype = torch.float16 if model.dtype == "float16" else torch.bfloat16
-    ask = partial(
-        support.refusal,
-        experts=model.experts,
-        top_k=model.top_k,
-        hidden=model.hidden,
-        width=model.local_width,
-        dtype=dtype,
-        weight_dtype=dtype,
-        device=device,
-    )
-    if reason := ask():
-        return reason
+def blockers(kinds: list[ModelExperts], deployment: Deployment, device: torch.device) -> list[str]:
+    """Every reason why one of a model's kinds of layer would be refused."""
+    engine, tp, ep, *_ = deployment
+    found = [*_model_refusals(kinds[0], engine), *_option_refusals(kinds[0], deployment)]
+    for kind in kinds:
+        of_ranks = list(ranks.refusals(kind, engine, tp, ep))
+        local = kind if of_ranks else ranks.share(kind, engine, tp, ep)
+        found += [*_layer_refusals(local, engine, device), *of_ranks]
+    return list(dict.fromkeys(found))
+
+
+def doubts(model: ModelExperts, engine: Engine) -> list[str]:
+    """What we would have to know before we could say yes."""
+    found, family = list(model.unknown), families.find(model.model_type)
+    if family is None or not (engine in family.engines or family.refusal):
+        found.append(f"we do not know how {engine.name} runs the experts of {model.model_type}")
+    if model.dtype not in _DTYPES:
+        found.append(f"its dtype is {model.dtype}, which is none of {', '.join(_DTYPES)}")
+    return found
+
+
+def fix(kinds: list[ModelExperts], deployment: Deployment, device: torch.device) -> str | None:
+    """The nearest setup that has neither a blocker nor a doubt, if there is one."""
+    unquantized = [replace(kind, quantization=None) for kind in kinds]
+    checkpoints = {"It": kinds, "A BF16 checkpoint of it": unquantized}
+    engines = sorted(_ADAPTERS, key=lambda engine: engine != deployment.engine)
+    for (subject, model), engine in product(checkpoints.items(), engines):
+        for other in _near(deployment._replace(engine=engine)):
+            if not doubts(model[0], engine) and not blockers(model, other, device):
+                return f"{subject} would be served with just {other.options}"
+    return None
+
+
+def _near(deployment: Deployment) -> Iterator[Deployment]:
+    """With the fewest changes first, and with more ranks before fewer."""
+    count = max(deployment.tp, deployment.ep)
+    counts = sorted((count, *_RANK_COUNTS), key=lambda other: abs(math.log2(other / count)))
+    layouts = [(deployment.tp, deployment.ep), *((n, ep) for n in counts for ep in (1, n))]
+    for (tp, ep), lora, all2all in product(
+        layouts, (deployment.lora, False), (deployment.all2all, None)
+    ):
+        yield Deployment(deployment.engine, tp, ep, all2all, lora)
+
+
+def _model_refusals(model: ModelExperts, engine: Engine) -> Iterator[str]:
+    family = families.find(model.model_type)
+    if family and family.refusal and engine not in family.engines:
+        yield f"{model.model_type} in {engine.name}: {family.refusal}"
+
+
+def _option_refusals(model: ModelExperts, deployment: Deployment) -> Iterator[str]:
+    adapter, backend = _ADAPTERS[deployment.engine], deployment.all2all
+    if deployment.lora and not adapter.LORA:
+        yield "LoRA on experts is not supported"
+    if backend not in (None, *adapter.ALL_TO_ALL):
+        yield f"the all-to-all backend {backend} is none of {', '.join(adapter.ALL_TO_ALL)}"
+    elif backend in adapter.ALL_TO_ALL[1:] and model.experts % deployment.ep:
+        yield f"{backend} cannot split {model.experts} experts evenly over {deployment.ep} ranks"
+
+
+def _layer_refusals(model: ModelExperts, engine: Engine, device: torch.device) -> Iterator[str]:
+    """The kernels name one cause at a time, so each question changes one part of a plain layer."""
+    table, dtype = _ADAPTERS[engine].TABLE, _DTYPES.get(model.dtype, torch.bfloat16)
+    ask = partial(support.refusal, hidden=model.hidden, width=model.local_width, device=device)
+    ask = partial(ask, experts=1, top_k=1, dtype=dtype, weight_dtype=dtype)
+    reasons = [
+        ask(experts=model.experts),
+        ask(experts=min(model.experts, MAX_EXPERTS), top_k=model.top_k),
+    ]
+    if model.activation not in table.activations.values():
+        reasons.append(table.activation_refusal(model.activation))
     if (stored := model.quantization) is not None:
-        entry = TABLE.find(stored.scheme)
-        if entry is None or stored.method not in entry.quantizations:
-            return f"its weights are {stored.description}, not {NAMES}; {quantization.FIX}"
-        ask = partial(ask, format=entry.name, block_shape=stored.block)
-        if reason := ask():
-            if model.local_width < model.width:
-                return f"this TP cuts its FP8 blocks too fine ({reason}); lower --tp or raise --ep"
-            return f"its FP8 blocks do not fit ({reason}); {quantization.FIX} with 128 × 128 ones"
-    names = (theirs for theirs, ours in TABLE.activations.items() if ours == model.activation)
-    name = next(names, model.activation)
-    reason = TABLE.activation_refusal(name) or ask(activation=TABLE.activations[name])
-    return reason and f"{reason}; leave this model to the engine's own backend"
+        if (found := _entry(model, stored, engine)) is None:
+            weights = f"{stored.description} from {stored.method}"
+            yield f"we do not serve {model.model_type} in {engine.name} as {weights}"
+        elif stored.scheme == FP8:
+            reason = ask(format=found.name, block_shape=stored.block)
+            own = reason != ask(format=found.name)
+            reasons.append(f"its FP8 blocks do not fit: {reason}" if own else reason)
+        else:
+            reasons += [ask(format=found.name), _group_refusal(model, stored, found)]
+    # What follows "; use" is the kernels' own advice, which `fix` has not tried.
+    yield from (reason.partition("; use ")[0] for reason in reasons if reason)
+
+
+def _entry(model: ModelExperts, stored: Quantization, engine: Engine) -> Format | None:
+    """The adapter's entry for these weights, if it takes them from their loader."""
+    family = families.find(model.model_type)
+    if family and family.method not in (None, stored.method):
+        return None
+    if engine == SGLANG and stored.mixed and stored.dtype.startswith("int"):
+        return None  # SGLang has no loader for them.
+    found = _ADAPTERS[engine].TABLE.find(stored.scheme)
+    methods = {stored.method, stored.method + "_mixed" * stored.mixed}
+    return found if found and methods.intersection(found.quantizations) else None
+
+
+def _group_refusal(model: ModelExperts, stored: Quantization, found: Format) -> str | None:
+    rows, group = stored.block or (1, 0)
+    groups = getattr(formats.find(found.name, torch.bfloat16), "GROUPS", (group,))
+    if rows > 1 or group not in groups or not (group or stored.per_channel):
+        sizes = " or ".join(str(size or "a whole row") for size in groups)
+        return f"its {stored.description} scales must be for groups of {sizes}"
+    if group and math.gcd(model.hidden, model.width) % group:
+        return f"its groups of {group} do not divide D={model.hidden} and F={model.width}"
+    return None
