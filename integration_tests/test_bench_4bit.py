@@ -1,9 +1,11 @@
 """`metashuffle bench` on 4-bit weights, and with the activations of the models that have them."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
+import served_models
 import torch
+from cli_configs import QWEN3, compressed, group, quantized, write
 from test_bench import CPU, bench
 
 from metashuffle_plugin.bench import cases, layer_suite, trials
@@ -11,6 +13,7 @@ from metashuffle_plugin.bench.cases import ACTIVATIONS, PRESETS, Case
 from metashuffle_plugin.bench.operands import Source
 from metashuffle_plugin.bench.peers import PEERS, vllms_kernels
 from metashuffle_plugin.bench.results import OURS, Results
+from metashuffle_plugin.models.config import read
 
 MODELS = {name: case for name, case in PRESETS.items() if case.stored.bits == 4}
 RATES = {"read_tbps": 1e-3, "bf16_tflops": 0.02, "fp8_tflops": 0.04}
@@ -64,10 +67,14 @@ def test_a_peer_that_drops_part_of_the_model_is_wrong(model, dropped, monkeypatc
     assert cell.outcomes["careless"].status == "wrong"
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_the_floor_counts_what_a_checkpoint_stores(model):
+@pytest.mark.parametrize(
+    "case",
+    [*map(small, MODELS.values()), Case("gptq", "int4-g64-zp-act", 4, 2, 256, 128)],
+    ids=lambda case: case.name,
+)
+def test_the_floor_counts_what_a_checkpoint_stores(case):
     """With one token, two of the four experts are read."""
-    weights = Source(CPU).weights(case := small(MODELS[model]))
+    weights = Source(CPU).weights(case)
     tensors = {name: t for name, t in vars(weights).items() if getattr(t, "ndim", 0) > 1}
     stored = sum(t.nbytes // (2 if "zero" in name else 1) for name, t in tensors.items())
     cell = measured(case, tokens=1, peers=[OURS])
@@ -100,6 +107,58 @@ def test_a_peer_that_faulted_in_its_trial_is_listed_and_not_run():
 def test_the_help_names_every_peer():
     words = bench("--help").stdout.replace(",", " ").split()
     assert PEERS.keys() - {"batch-invariant"} <= set(words)
+
+
+@pytest.mark.parametrize(
+    ("model", "tp", "expected"),
+    [
+        ("gpt-oss-120b", 1, ("mxfp4", 128, 4, 2880, 2880, "swigluoai")),
+        ("gpt-oss-20b", 4, ("mxfp4", 32, 4, 2880, 736, "swigluoai")),
+        ("DeepSeek-V4-Flash", 4, ("mxfp4", 256, 6, 4096, 512, "silu")),
+        ("Kimi-K2.5", 8, ("int4-g32", 384, 8, 7168, 256, "silu")),
+        ("Kimi-K3", 8, ("mxfp4", 896, 16, 3584, 384, "situ")),
+        ("MiniMax-M3", 8, ("bf16", 128, 4, 6144, 384, "swigluoai_uninterleave")),
+    ],
+)
+def test_a_real_config_gives_its_layer(model, tp, expected, tmp_path):
+    case, _ = cases.stand_in(read(served_models.write(model, tmp_path), tp))
+    assert astuple(case)[1:] == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "precision"),
+    [
+        (quantized("awq", bits=4, group_size=128, zero_point=True), "int4-g128-zp"),
+        (quantized("gptq", bits=4, group_size=-1, desc_act=True), "int4-row"),
+        (quantized("gptq", bits=4, group_size=64, sym=True, desc_act=True), "int4-g64-act"),
+        (quantized("modelopt", quant_algo="NVFP4"), "nvfp4"),
+        (quantized("mxfp4"), "mxfp4"),
+    ],
+)
+def test_a_configs_format_is_the_one_that_is_timed(fields, precision, tmp_path):
+    sizes = {"num_experts": 8, "hidden_size": 128, "moe_intermediate_size": 128}
+    config = write(tmp_path, QWEN3 | sizes | fields)
+    options = ("--tokens", "1", "--peers", "metashuffle", "--out", path := tmp_path / "run.json")
+    done = bench("--cpu", "--config", config, *options)
+    assert done.exit_code == 0, done.output
+    assert Results.load(path).cases[0].precision == precision
+
+
+@pytest.mark.parametrize(
+    ("fields", "tp", "cause"),
+    [
+        (quantized("gptq", bits=4, group_size=256), 1, "INT4 in groups of 256; pass --precision"),
+        (quantized("gptq", bits=8, group_size=128), 1, "INT8 in groups of 128; pass --precision"),
+        (quantized("mxfp8"), 1, "MXFP8 in groups of 32; pass --precision"),
+        (compressed(group(4, "int")), 1, "8 activations; pass --precision"),
+        (quantized("awq", bits=4, group_size=128), 4, "multiples of 128, got 2048 and 192"),
+    ],
+)
+def test_a_format_that_cannot_be_timed_is_not_replaced_by_another(fields, tp, cause, tmp_path):
+    config = write(tmp_path, QWEN3 | fields)
+    done = bench("--cpu", "--config", config, "--tp", tp, "--out", tmp_path / "run.json")
+    assert done.exit_code == 2
+    assert cause in done.stderr
 
 
 @pytest.mark.gpu
