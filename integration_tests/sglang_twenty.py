@@ -1,6 +1,6 @@
 """The twenty of `served_models.py`, small, in SGLang's own model classes.
 
-The routed experts come from a checkpoint, through the model's own `load_weights`. All else is noise.
+The routed experts come from a checkpoint, through the model's own loader. All else is noise.
 """
 
 import contextlib
@@ -105,11 +105,9 @@ def _all_of_steps_parameters() -> contextlib.AbstractContextManager:
 @contextlib.contextmanager
 def _idle_attention() -> Iterator[None]:
     """Attention is built and never run: it compiles nothing, and may believe in any GPU."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(envs.SGLANG_OPT_USE_TILELANG_MHC_PRE.override(False))
-        for target, value in (
-            _NO_LIBRARIES | ({} if torch.cuda.is_available() else _HOPPER)
-        ).items():
+    stand_ins = _NO_LIBRARIES | ({} if torch.cuda.is_available() else _HOPPER)
+    with envs.SGLANG_OPT_USE_TILELANG_MHC_PRE.override(False), contextlib.ExitStack() as stack:
+        for target, value in stand_ins.items():
             stack.enter_context(mock.patch(target, value))
         yield
 

@@ -315,6 +315,12 @@ def test_another_format_is_refused_or_left_to_auto(tmp_path, monkeypatch):
     assert resolved_view(server_args(tmp_path)).moe_runner_backend == "auto"
 
 
+def test_a_model_with_kernels_of_its_own_is_refused_before_any_process_starts(tmp_path):
+    write_config(QWEN3, tmp_path, architectures=["BeamForCausalLM"], layer_types=["full_attention"])
+    with pytest.raises(UnsupportedError, match="BeamForCausalLM can run its experts on a kernel"):
+        server_args(tmp_path)
+
+
 def test_another_version_is_refused_or_left_to_auto_in_the_workers_too(monkeypatch):
     monkeypatch.setattr(sglang, "__version__", "1.1.0")
     with pytest.raises(UnsupportedError, match=r"1.1.0 is not supported; install sglang==1.0"):

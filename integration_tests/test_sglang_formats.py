@@ -7,7 +7,8 @@ import json
 import pytest
 import sglang_blocks
 import torch
-from checkpoints import Model
+from checkpoints import Model, write_config
+from quantized_checkpoints import quantization_config
 from safetensors.torch import load_file
 from sglang.srt.arg_groups.model_override_base import resolved_view
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
@@ -122,6 +123,13 @@ def test_formats_may_differ_by_layer(tool, tmp_path, monkeypatch):
         each = dataclasses.replace(loaded, layer=layer)
         assert formats.find(each.block.experts)[0].name == format
         each.check(5)
+
+
+def test_experts_that_gptq_has_left_alone_are_served_as_they_are(tmp_path):
+    model = small("bf16")
+    write_sglang_checkpoint(model, tmp_path)
+    write_config(model, tmp_path, quantization_config=quantization_config("gptq", [".*"]))
+    Loaded.load(model, tmp_path).check(5)
 
 
 def test_updates_over_ipc_still_ask_which_layers_to_restore():

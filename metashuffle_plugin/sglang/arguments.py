@@ -17,6 +17,9 @@ from metashuffle_plugin.sglang.selection import DECLINED, DRAFT, TARGET, selecti
 # The speculative algorithms whose draft can be given another runner than the target's.
 _OWN_RUNNER = ("EAGLE", "EAGLE3", "FROZEN_KV_MTP", "STANDALONE")
 
+# Models that build SGLang's MoE layer and, for some batches, pass its weights to another kernel.
+BYPASSING_MODELS = ("beam", "inkling")
+
 # Options under which SGLang runs experts past its MoE layer, or moves their weights between calls.
 _UNSUPPORTED = {
     "enable_lora": "LoRA",
@@ -39,18 +42,26 @@ def accept(server_args: Any) -> None:
         _resolve_to(server_args, "triton")
 
 
-def check_format(server_args: Any, adjust_to_model: Callable[[Any], None]) -> None:
+def check_model(server_args: Any, adjust_to_model: Callable[[Any], None]) -> None:
     """Other formats need a runner that SGLang picks only under `auto`, so they are judged here."""
-    if (name := model_config_of(server_args).quantization) not in formats.QUANTIZATIONS:
-        reason = f"its weights are in the format {name}, and not in one of ours ({formats.NAMES})"
+    model = model_config_of(server_args)
+    if reason := _model_refusal(model):
         _decline(server_args, reason)
         adjust_to_model(server_args)
-    elif name == "modelopt_mixed":  # Models insist on Marlin for weight-only NVFP4 layers.
+    elif model.quantization == "modelopt_mixed":  # Models insist on Marlin for weight-only NVFP4.
         declare_resolution(server_args, NAME, **{TARGET: "marlin"})
         adjust_to_model(server_args)
         declare_resolution(server_args, NAME, **{TARGET: "triton"})
     else:
         adjust_to_model(server_args)
+
+
+def _model_refusal(model: ModelConfig) -> str | None:
+    if (architecture := model.hf_config.architectures[0]).lower().startswith(BYPASSING_MODELS):
+        return f"{architecture} can run its experts on a kernel of its own"
+    if (name := model.quantization) not in formats.QUANTIZATIONS:
+        return f"its weights are in the format {name}, and not in one of ours ({formats.NAMES})"
+    return None
 
 
 def check_draft(server_args: Any) -> None:

@@ -32,7 +32,7 @@ def register() -> None:
 
     # The first step of resolving the arguments, and the first that acts on the checkpoint's format.
     register_resolution_hook("validate_removed_options")(_check_options_first)
-    register_resolution_hook("handle_model_specific_adjustments")(_check_format)
+    register_resolution_hook("handle_model_specific_adjustments")(_check_model)
     register_resolution_hook("handle_speculative_decoding")(_check_draft_after)
     _guard("sglang.srt.layers.moe.fused_moe_triton.layer", "FusedMoE.__init__", _build_layers)
     _guard("sglang.srt.model_executor.model_runner", "ModelRunner.load_model", _finish_models)
@@ -49,11 +49,11 @@ def _check_options_first(server_args: Any, step: Callable[[Any], None]) -> None:
     step(server_args)
 
 
-def _check_format(server_args: Any, step: Callable[[Any], None]) -> None:
+def _check_model(server_args: Any, step: Callable[[Any], None]) -> None:
     if TARGET in selections(server_args):
         from metashuffle_plugin.sglang import arguments
 
-        arguments.check_format(server_args, step)
+        arguments.check_model(server_args, step)
     else:
         step(server_args)
 

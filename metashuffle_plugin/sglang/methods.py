@@ -9,6 +9,7 @@ from sglang.srt.layers.moe.utils import bound_moe_backends, moe_backends_from_fl
 from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
 from sglang.srt.layers.quantization.fp8 import Fp8MoEMethod
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+from sglang.srt.layers.quantization.utils import get_dynamic_override
 from sglang.srt.runtime_context import get_model
 
 
@@ -30,7 +31,7 @@ class Mxfp8MoE(Fp8MoEMethod):
 
 
 def pick(layer: Any) -> Any:
-    if (config := layer.quant_config) is None:
+    if (config := layer.quant_config) is None or _exempt_from_gptq(layer):
         return UnquantizedFusedMoEMethod()
     if weights := _weight_only_fp8(layer):
         layer.scheme = WeightOnlyFp8MoE(weights)
@@ -54,6 +55,14 @@ def under_runner(name: str) -> contextlib.AbstractContextManager[Any]:
     backends = msgspec.structs.replace(backends, runner_backend=MoeRunnerBackend(name))
     scope: contextlib.AbstractContextManager[Any] = get_model().override(moe_backends=backends)
     return scope
+
+
+def _exempt_from_gptq(layer: Any) -> bool:
+    """SGLang heeds a checkpoint's `dynamic` rules only for linear layers."""
+    if layer.quant_config.get_name() != "gptq_marlin":
+        return False
+    names = (layer.layer_name, f"{layer.layer_name}.0.down_proj")
+    return any(get_dynamic_override(layer.quant_config, name) is False for name in names)
 
 
 def _weight_only_fp8(layer: Any) -> Any:

@@ -14,11 +14,6 @@ from metashuffle_plugin.sglang import arguments, fields, formats, loaders
 from metashuffle_plugin.sglang.loaders import Loader
 from metashuffle_plugin.sglang.repacking import Repacked
 
-# Models that build SGLang's MoE layer and, for some batches, pass its weights to another kernel.
-_BYPASSING_MODELS = (
-    "sglang.srt.models.beam",
-    "sglang.srt.models.inkling",
-)
 _SITU_GATE_CAP = 4.0  # SGLang's default.
 
 
@@ -58,7 +53,8 @@ def layout_refusal(layer: FusedMoE) -> str | None:
 
 def block_refusal(block: torch.nn.Module) -> str | None:
     """Why the module that owns a MoE layer would not always call it, or None."""
-    if type(block).__module__.startswith(_BYPASSING_MODELS):
+    module = type(block).__module__.removeprefix("sglang.srt.models.")
+    if module.startswith(arguments.BYPASSING_MODELS):
         return f"{type(block).__name__} can run these experts on a kernel of its own"
     return None
 
