@@ -80,10 +80,7 @@ def test_the_twenty_are_served_as_check_says(name, tmp_path):
 
 @pytest.mark.parametrize("tp", [1, 4])
 @pytest.mark.parametrize("name", QUANTIZATIONS)
-def test_check_says_yes_to_the_formats_that_start(name, tp, tmp_path, request):
-    if (name, tp) == ("gptq-ignored", 4):
-        reason = "SGLang does not heed GPTQ's rule that leaves the experts unquantised"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_check_says_yes_to_the_formats_that_start(name, tp, tmp_path):
     said = verdict(carrier(tmp_path, QUANTIZATIONS[name]), "--engine", "sglang", "--tp", tp)
     failure = failure_of(lambda: build(quantization(tmp_path), tp, 8, 2, 256, 256))
     assert not said["doubts"]
