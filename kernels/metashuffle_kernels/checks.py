@@ -30,8 +30,9 @@ def check_tensor(
     shape: Sequence[int | str] | None,
     dtypes: Collection[torch.dtype] | None,
     device: torch.device | None = None,
+    count: int | None = None,
 ) -> None:
-    """A letter in `shape` stands for any size, and None for any shape, dtype or device."""
+    """A letter in `shape` is any size. None is any shape, dtype, device or count of values."""
     check_type(name, tensor, torch.Tensor)
     if type(tensor) is not torch.Tensor and not torch.compiler.is_compiling():
         _check_plain(name, tensor)
@@ -43,6 +44,9 @@ def check_tensor(
         raise TypeError(f"{name} must have dtype {wanted}, got {tensor.dtype}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}; move it to {device}")
+    if count is not None and tensor.numel() != count:
+        wanted = "one value" if count == 1 else f"{count} values"
+        raise ValueError(f"{name} must hold {wanted}, got shape {list(tensor.shape)}")
 
 
 def flat_values(
@@ -55,10 +59,7 @@ def flat_values(
     """Check an optional argument of any shape, and return it as [count]."""
     if tensor is None:
         return None
-    check_tensor(name, tensor, None, dtypes, device)
-    if tensor.numel() != count:
-        wanted = "one value" if count == 1 else f"{count} values"
-        raise ValueError(f"{name} must hold {wanted}, got shape {list(tensor.shape)}")
+    check_tensor(name, tensor, None, dtypes, device, count)
     return tensor.reshape(count)
 
 

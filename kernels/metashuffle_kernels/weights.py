@@ -187,9 +187,7 @@ def format_of(weights: ExpertWeights) -> Format:
             raise ValueError(f"{name} goes with another format than these {w2.dtype} weights")
     for name in ("input_scale", "intermediate_scale"):
         if (scale := getattr(weights, name)) is not None:
-            check_tensor(name, scale, None, (torch.float32,), w2.device)
-            if scale.numel() != 1:
-                raise ValueError(f"{name} must hold one value, got shape {list(scale.shape)}")
+            check_tensor(name, scale, None, (torch.float32,), w2.device, count=1)
     for name, data, _, bias, *_ in (both := projections(weights)):
         check_dense_rows(name, data)
         if bias is not None:

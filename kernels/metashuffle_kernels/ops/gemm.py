@@ -61,10 +61,8 @@ def grouped_gemm_fp8_rowwise(
     """
     check_tensor("x", x, ("M", "inner"), (FP8,))
     out = _check(x, w, m_sizes, torch.bfloat16, _output_tensor, _scatter_add_indices)
-    for name, scale, rows in (("x_scale", x_scale, x.shape[0]), ("w_scale", w_scale, w.shape[0])):
-        check_tensor(name, scale, None, (torch.float32,), x.device)
-        if scale.numel() != rows:
-            raise ValueError(f"{name} must hold {rows} values, got shape {list(scale.shape)}")
+    check_tensor("x_scale", x_scale, None, (torch.float32,), x.device, count=x.shape[0])
+    check_tensor("w_scale", w_scale, None, (torch.float32,), x.device, count=w.shape[0])
     options = (_scatter_add_indices, not use_fast_accum, _use_warp_specialization)
     with torch.no_grad():
         _grouped_gemm(x, w, m_sizes, x_scale, w_scale, out, *options)
