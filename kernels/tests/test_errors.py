@@ -116,6 +116,15 @@ def test_support_is_answered_without_weights():
     assert "uint8" in support.refusal(**layer | {"weight_dtype": torch.uint8})
 
 
+def test_support_is_answered_for_an_activation_with_all_its_options():
+    layer = {"experts": 8, "top_k": 2, "hidden": 1024, "width": 1024, "device": DEVICE}
+    layer |= {"dtype": torch.bfloat16, "weight_dtype": torch.bfloat16}
+    situ = ms.Activation("situ", gate_cap=4.0)
+    assert support.refusal(**layer, activation=situ) is None
+    assert "needs a gate_cap" in support.refusal(**layer, activation="situ")
+    assert "put it in the Activation" in support.refusal(**layer, activation=situ, limit=7.0)
+
+
 def test_weights_that_a_host_will_quantise_are_judged_in_their_format():
     layer = {"experts": 8, "top_k": 2, "hidden": 64, "width": 64, "device": DEVICE, "format": "fp8"}
     assert support.refusal(**layer, dtype=torch.bfloat16, weight_dtype=torch.bfloat16) is None

@@ -36,7 +36,6 @@ METHOD = (
 
 def check(case: Case, tokens: int, device: torch.device) -> None:
     """Refuse a case that no provider serves, or that would take over half of the free memory."""
-    activation = reference.activation(case)
     if refusal := support.refusal(
         experts=case.experts,
         top_k=case.top_k,
@@ -46,9 +45,7 @@ def check(case: Case, tokens: int, device: torch.device) -> None:
         weight_dtype=_STORED_DTYPES[case.stored.bits],
         device=device,
         format=case.stored.format,
-        # Caps cannot be asked about, and are served wherever this other activation is.
-        activation="swiglustep" if activation.gate_cap else activation.name,
-        limit=activation.gate_cap or activation.limit,
+        activation=reference.activation(case),
         biased=case.biased,
     ):
         raise InputError(f"cannot run {case.label}: {refusal}")

@@ -85,9 +85,7 @@ def _admit(layer: RoutedExperts, **weights: Any) -> None:
             width=config.intermediate_size_per_partition,
             dtype=config.in_dtype,
             device=torch.device(config.device),
-            # Every provider that has one activation with a limit has those with caps too.
-            activation="swiglustep" if activation.gate_cap else activation.name,
-            limit=activation.gate_cap or activation.limit,
+            activation=activation,
             biased=config.has_bias,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             **weights,
