@@ -9,23 +9,26 @@
 #     model-vllm, model-sglang                a trained model, beside the engine's own backend
 #     speculation-vllm, speculation-sglang    n-gram and multi-token drafts
 #     vllm, sglang                            Llama 4 and Qwen3 servers on random weights
+#     twenty-vllm, twenty-sglang              twenty checkpoints, beside their dequantised experts
+#     formats-vllm                            4-bit servers: reloads, sleep and perplexity
 #     bench                                   the layer beside its peers
 #     long-{tuning,memcheck,vllm,sglang}      all the other GPU tests, one step after another
 #
-# It installs nothing. Steps run side by side unless they take times, which needs about 16 cores,
-# 100 GB of memory and an 80 GB card; on less, name a few at a time. A step that fails stops no
-# other, and makes the exit status 1. Logs and figures go to results/.
+# It installs nothing. Most steps run side by side, which needs about 16 cores, 100 GB of memory
+# and an 80 GB card; on less, name a few at a time. A step that fails stops no other, and makes
+# the exit status 1. Logs and figures go to results/.
 #
 #     METASHUFFLE_VLLM_PYTHON     the Python that has vLLM; by default python3, as for the kernels
 #     METASHUFFLE_SGLANG_PYTHON   the one that has SGLang; by default .venv-sglang's, or python3
 #     METASHUFFLE_TEST_TRITONS    folders with other Triton releases, separated like PYTHONPATH
-#     METASHUFFLE_MODEL           the trained model's folder; by default Granite MoE from the hub
+#     METASHUFFLE_MODEL           the trained model's folder; by default Granite MoE from the hub.
+#                                 formats-vllm takes only Granite
 #     METASHUFFLE_BENCH_OPTIONS   arguments for `metashuffle bench`
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
 STEPS=(kernels-{small,large} sanitizer-{memcheck,racecheck} {model,speculation}-{vllm,sglang}
-    vllm sglang bench long-{tuning,memcheck,vllm,sglang})
+    vllm sglang twenty-{vllm,sglang} formats-vllm bench long-{tuning,memcheck,vllm,sglang})
 SKIPPED=77
 # Tests with tensors of many gigabytes, and those that only compile, which need no GPU.
 LARGE="past_int32 or past_32_bits"
@@ -121,11 +124,16 @@ for tool in memcheck racecheck; do
 done
 wait
 
+# Each of these starts many engines at once, within a time limit.
+step twenty-vllm "$vllm_python" integration_tests/vllm_twenty.py results/twenty-vllm
+step twenty-sglang in_engine sglang integration_tests/test_sglang_twenty.py
+step formats-vllm in_engine vllm integration_tests/test_vllm_serve_formats.py
 step bench "$vllm_python" -m metashuffle_plugin.cli bench --out results/layer.json "${bench_options[@]}"
 step long-tuning python3 -m pytest -s kernels/tests/test_choices.py
 step long-memcheck python3 integration_tests/sanitize.py memcheck --all
-step long-vllm in_engine vllm integration_tests -k "not (test_serve_model or test_serve_speculation)"
-step long-sglang in_engine sglang integration_tests/test_sglang_*.py
+step long-vllm in_engine vllm integration_tests \
+    -k "not (test_serve_model or test_serve_speculation or test_vllm_serve_formats)"
+step long-sglang in_engine sglang integration_tests/test_sglang_*.py -k "not test_sglang_twenty"
 
 printf '\nAfter %d s, with logs in results/:\n' $SECONDS
 sort -k 2 results/summary.txt
