@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import torch
 import vllm_twenty_checkpoints as twenty
@@ -20,9 +20,11 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.fused_moe import layer as factory
 from vllm.model_executor.layers.fused_moe.router import cpu_router
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.utils.import_utils import has_cutedsl
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm_blocks import DEVICE, engine_config, forward_pass
 from vllm_layers import ConfigForAnyPlatform
@@ -31,14 +33,36 @@ from metashuffle_kernels import reference
 
 OPTIONS = {"enable_prefix_caching": False, "trust_remote_code": True}
 _ATTENTION = re.compile(r"Attention|Attn|DeltaNet")
+_V41 = "vllm.models.deepseek_v41.nvidia"
+# On Hopper, models import these whether the CuTe DSL is there or not. Each declines its part.
+_NEED_CUTE = {
+    "model_executor.kernels.linear.cute_dsl.gemm_rs_ar": {"maybe_init_gemm_rs_ar": False},
+    "models.minimax_m3.nvidia.ops.dense_gemm1_mxfp8": {"can_fuse_gemm1": False},
+    "models.minimax_m3.nvidia.ops.finalize_allreduce_norm": {"supports_fused_moe_finalize": False},
+    "models.minimax_m3.nvidia.ops.index_decode_score": {},
+    "models.qwen4_exp.nvidia.ops.cute_dsl.hc_up_gate_mix_small_m": {},
+}
 
 
 def register(name: str) -> type:
     """Given the class itself, vLLM need not start a process to inspect it."""
+    if DEVICE == "cuda" and not has_cutedsl():
+        _do_without_cute()
     path = twenty.TWENTY[name].model_class
     model_class = pkgutil.resolve_name("vllm.{}:{}".format(*path.rsplit(".", 1)))
     ModelRegistry.register_model(twenty.config(name)["architectures"][0], model_class)
     return model_class
+
+
+def _do_without_cute() -> None:
+    for module, answers in _NEED_CUTE.items():
+        returns = {f"{function}.return_value": answer for function, answer in answers.items()}
+        sys.modules.setdefault(f"vllm.{module}", MagicMock(**returns))
+
+    def use_torch(gate: GateLinear) -> None:
+        gate.allow_bf16x3_router_gemm = False
+
+    GateLinear._register_sm90_bf16x3_warmup = use_torch  # Of a router with float32 weights.
 
 
 def runners(model: torch.nn.Module) -> list[MoERunner]:
@@ -97,6 +121,8 @@ def _check_layer(name: str, index: int, runner: MoERunner, config) -> tuple[floa
 
 
 class _Absent(torch.nn.Module):
+    tp_size = 1
+
     def __init__(self, *_: object, **__: object) -> None:
         super().__init__()
 
@@ -116,6 +142,9 @@ def _without_attention() -> Iterator[None]:
         )
         if DEVICE == "cpu":
             patches.enter_context(patch.object(torch.cuda, "Stream", torch.cpu.Stream))
+        elif f"{_V41}.model" in sys.modules:  # On Hopper it compiles CuTe kernels as it is built.
+            patches.enter_context(patch(f"{_V41}.model.is_hopper", lambda: False))
+            patches.enter_context(patch(f"{_V41}.ops.mhc.SM90_MHC_MAX_TOKENS", 0))
         for module in [module for key, module in sys.modules.items() if key.startswith(models)]:
             for key, value in list(vars(module).items()):
                 is_module = isinstance(value, type) and issubclass(value, torch.nn.Module)
