@@ -5,7 +5,8 @@ The variables of test_vllm_serve.py apply, and METASHUFFLE_MODEL may name a fold
 """
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -37,6 +38,10 @@ GRAPHS = ("--cudagraph-capture-sizes", "1", "8", "16", "64")
 GRANITE_CACHE = ("--kv-cache-memory-bytes", "700000000")
 LARGEST_CHANGE = 0.005  # Of the perplexity.
 
+# vLLM asserts that the whole card has more free memory after a sleep. So the sleepers wait until
+# the other servers are gone, and then take turns.
+_others_are_gone, _turn = threading.Event(), threading.Lock()
+
 
 def random_servers(name: str, scratch: Path) -> dict[tuple[str, str], tuple]:
     """Ours starts on other weights, so each later step depends on the reload."""
@@ -53,7 +58,12 @@ def random_servers(name: str, scratch: Path) -> dict[tuple[str, str], tuple]:
         server.reload_weights(new)
 
     def sleep(level):
-        return lambda server: server.sleep_and_wake(level)
+        def sleep_alone(server):
+            _others_are_gone.wait()
+            with _turn:
+                server.sleep_and_wake(level)
+
+        return sleep_alone
 
     factors = (1, logprobs.LOW, logprobs.HIGH)
     scaled = {factor: partial(logprobs_at, model=model, factor=factor) for factor in factors}
@@ -91,20 +101,29 @@ def runs(tmp_path_factory, request):
     names = list(dict.fromkeys(item.callspec.params["name"] for item in items))
     sleeps = any("sleep" in item.name for item in items)
 
-    def start(name: str) -> dict:
-        servers = (granite_servers if name in GRANITE else random_servers)(name, scratch)
-        pending = {
-            key: pool.submit(serve, "vllm", checkpoint, backend, results / "-".join(key), *rest)
-            for key, (checkpoint, backend, *rest) in servers.items()
-            if sleeps or key[1] != "sleeper"
-        }
-        return {key: future.result() for key, future in pending.items()}
+    pending, unwritten = {}, {}
+    with ThreadPoolExecutor(3 * len(names)) as pool:
+        try:
+            for name in names:  # In one thread, as Transformers' lazy imports need.
+                write = granite_servers if name in GRANITE else random_servers
+                try:
+                    servers = write(name, scratch)
+                except Exception as error:
+                    unwritten[name], servers = error, {}
+                for key, (checkpoint, backend, *rest) in servers.items():
+                    if sleeps or key[1] != "sleeper":
+                        arguments = checkpoint, backend, results / "-".join(key), *rest
+                        pending[key] = pool.submit(serve, "vllm", *arguments)
+            wait(future for (_, role), future in pending.items() if role != "sleeper")
+        finally:
+            _others_are_gone.set()
 
-    with ThreadPoolExecutor(4 * len(names)) as pool:
-        started = {name: pool.submit(start, name) for name in names}
-        for future in started.values():
-            future.exception()
-    return lambda name: started[name].result()
+    def of(name: str) -> dict:
+        if name in unwritten:
+            raise unwritten[name]
+        return {key: future.result() for key, future in pending.items() if key[0] == name}
+
+    return of
 
 
 def verdicts(runs, name: str, step: int, role: str) -> set[bool]:
