@@ -33,8 +33,9 @@ RACECHECK = [
     r"test_grouped_gemm\[kernels-144-272-(too many|\[3,)",
     r"test_there_and_back\[kernels-[234]-",
     r"test_parallel_steps.py",
-    r"test_blocks_that_take_a_span.*\[64-int4",
-    r"test_widths_that_no_tile_divides\[352-96-(mxfp4|nvfp4|int4-32z)\]",
+    r"test_blocks_that_take_a_span.*\[(16-mxfp4|128-int4)",
+    r"test_fp8_activations\[int4-32z|test_few_tokens_with_dropped_routes\[6",
+    r"test_widths_that_no_tile_divides\[352-96-(mxfp4|nvfp4)\]",
     r"test_row_ops.py::test_(silu_mul|gather|quantize_fp8_row)\[kernels-(37|8200)-",
     r"test_row_ops.py::test_scatter_add.*kernels.*(None|full).*-(37|5120)-",
 ]

@@ -103,6 +103,7 @@ class MoELayer(BoundLayer):
             them. It is read in place.
         shared_expert: weights with E = 1. Every token passes through it, unweighted.
         precise: move FP8 sums out of the tensor cores' short accumulator every 128 terms.
+        fp8_activations: with 4-bit weights on Hopper, multiply large batches in FP8.
         batch_invariant: make a row's bits independent of its batch. Small batches get slower.
         max_tokens: the largest T. Kernels that only larger batches need are not compiled.
         provider: "triton", "triton-portable", "fbgemm" or "torch". By default
@@ -121,12 +122,14 @@ class MoELayer(BoundLayer):
         correction_bias: torch.Tensor | None = None,
         shared_expert: ExpertWeights | None = None,
         precise: bool = False,
+        fp8_activations: bool = False,
         batch_invariant: bool = False,
         max_tokens: int = MAX_TOKENS,
         provider: str | None = None,
     ) -> None:
         dtype = layer_dtype(weights, dtype)
-        spec = Spec(routing, dtype, activation, precise, batch_invariant, max_tokens, provider)
+        options = (precise, batch_invariant, max_tokens, provider, fp8_activations)
+        spec = Spec(routing, dtype, activation, *options)
         parameters = Parameters(weights, shared_expert, expert_map, correction_bias)
         super().__init__(spec, parameters, router_dtype or dtype)
 

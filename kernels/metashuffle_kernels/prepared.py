@@ -36,7 +36,7 @@ def prepare_shared(spec: Spec, shared: ExpertWeights, routed: ExpertWeights) -> 
     check_type("shared_expert", shared, ExpertWeights)
     shape = (1, routed.w2.shape[1], "F")
     check_tensor("shared_expert.w2", shared.w2, shape, None, routed.w2.device)
-    spec = replace(spec, routing=Routing(1), partial=True, force="")
+    spec = replace(spec, routing=Routing(1), partial=True, force="", fp8_activations=False)
     return prepare(spec, Parameters(shared), torch.float32)
 
 

@@ -34,6 +34,7 @@ class Spec:
     batch_invariant: bool = False
     max_tokens: int = MAX_TOKENS
     provider: str | None = None
+    fp8_activations: bool = False
     partial: bool = False  # the output is one term of a sum, and comes in `wide_dtype`
     force: str = ""  # overrides of the launch choices; see tuning.choose
 
@@ -43,6 +44,7 @@ class Spec:
         check_type("activation", self.activation, Activation)
         check_type("precise", self.precise, bool)
         check_type("batch_invariant", self.batch_invariant, bool)
+        check_type("fp8_activations", self.fp8_activations, bool)
         check_int("max_tokens", self.max_tokens, 1, MAX_TOKENS)
 
     @property
@@ -98,6 +100,8 @@ class Problem:
     def __post_init__(self) -> None:
         check_int("the number of experts", self.global_experts, 1, MAX_EXPERTS)
         self.format.operand_dtype(self.spec.dtype)
+        if self.spec.fp8_activations and (self.format.expand is None or self.spec.precise):
+            raise ValueError("fp8_activations goes with MXFP4, NVFP4 or INT4, and without precise")
 
     @cached_property
     def operand_dtype(self) -> torch.dtype:

@@ -34,10 +34,9 @@ LAYERS = [
     ("fp8-static", ms.Routing(2), torch.int32, 8, 256, {"precise": True}),
     ("bf16", ms.Routing(2), torch.int32, 2, 2048, {}),
     ("bf16", TOP22, torch.float32, 64, 128, {"activation": SITU, "biased": True}),
-    ("mxfp4", ms.Routing(2), torch.int32, 8, 96, {"activation": RELU2}),
-    ("int4-128z", ms.Routing(2), torch.int32, 8, 128, {}),
+    ("int4-128z", ms.Routing(2), torch.int32, 8, 384, {"activation": RELU2, "fp8": True}),
 ]
-TOKENS = (1, 16, 32768)
+TOKENS = (1, 24, 32768)
 
 
 def launches(architecture, precision, routing, router_dtype, experts, width, options):
@@ -47,7 +46,8 @@ def launches(architecture, precision, routing, router_dtype, experts, width, opt
     weights = make(experts, 2048, width, precision, activation.gated, biased)
     dtype = options.get("dtype", dtype_of(precision))
     parameters = Parameters(weights, correction_bias=torch.zeros(experts) if biased else None)
-    problem = describe(Spec(routing, dtype, activation, "precise" in options), parameters)
+    spec = Spec(routing, dtype, activation, "precise" in options, fp8_activations="fp8" in options)
+    problem = describe(spec, parameters)
     call = example_call(problem, parameters, router_dtype)
     calls = (call, call.rows(torch.zeros(48, dtype=torch.int64)))
     for tokens in TOKENS:
@@ -70,6 +70,7 @@ def main(architecture):
                 if op in kernel.asm["ptx"]
             ]
             facts = {"name": kernel.name, "shared": kernel.metadata.shared, "instructions": found}
+            facts["narrow"] = "packed" in kernel.name and "mma.sync" in kernel.asm["ptx"]
             facts["serves_any_batch"] = compile_for(architecture, longer) is kernel
             # Ours are numbered in registers, so these are the ones that Triton chose.
             named = re.findall(r"\bbar(?:rier)?\.(?:sync|arrive)\s+(\d+)", kernel.asm["ptx"])

@@ -2,6 +2,7 @@
 
 import pickle
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from cases import (
     reference_moe,
     run_experts,
     run_moe,
+    worst_row,
 )
 from tolerances import assert_exact
 
@@ -29,7 +31,7 @@ import metashuffle_kernels as ms
 
 TOP2, RELU2 = ms.Routing(2, renormalize=True), ms.Activation("relu2")
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
-SIZES = [1, 13] if DEVICE == "cpu" else [1, 13, 50, 400]
+SIZES = [1, 13] if DEVICE == "cpu" else [1, 2, 13, 30, 50, 400]
 every_provider = pytest.mark.parametrize("provider", ["triton", "torch"])
 every_format = pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4", "int4-32z"])
 
@@ -54,7 +56,51 @@ def test_formats(scheme, provider):
 
 @every_format
 def test_float16_activations(scheme):
-    assert_serves(random_4bit(4, 64, 64, scheme), "fp16")
+    weights = random_4bit(4, 160, 96, scheme, biased=True)
+    if weights.format == "int4":
+        weights = replace(
+            weights, w13_scale=weights.w13_scale.half(), w2_scale=weights.w2_scale.half()
+        )
+    assert_serves(weights, "fp16")
+
+
+@pytest.mark.parametrize("top_k", [1, 6, *on_gpu(22)])
+def test_few_tokens_with_dropped_routes(top_k):
+    weights, routing = random_4bit(32, 96, 160, "mxfp4", biased=True), ms.Routing(top_k)
+    layer = make_layer(weights, routing, "bf16", 2, router_dtype=torch.int64)
+    x, scores = randn(2, 96, dtype=torch.bfloat16), randn(2, top_k).sigmoid()
+    ids = torch.randint(32, (2, top_k), device=DEVICE)
+    ids[0, ::2] = -1
+    got = layer.experts(x, ids, scores.where(ids >= 0, torch.nan), **poisoned(layer, x))
+    assert_rows_close(got, reference_experts(x, ids, scores, weights), "bf16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4", "int4-32z", "int4-0"])
+def test_fp8_activations(scheme):
+    """Channels differ in size by far more than FP8 spans, and each must be right."""
+    weights = random_4bit(4, 352, 288, scheme)
+    sizes = 2.0 ** torch.randint(-20, 20, (352, 1), device=DEVICE)
+    if scheme == "nvfp4":
+        sizes = sizes * 0 + 1  # its scales are FP8 themselves
+    scale = weights.w2_scale.float()
+    scale = scale + sizes.log2() if scheme == "mxfp4" else scale * sizes
+    weights = replace(weights, w2_scale=scale.to(weights.w2_scale.dtype))
+    layer = make_layer(weights, TOP2, "bf16", 400, fp8_activations=True)
+    for tokens, precision in ((13, "bf16"), (400, "fp8")):
+        x, logits = randn(tokens, 352, dtype=torch.bfloat16), randn(tokens, 4)
+        got = layer(x, logits, **poisoned(layer, x)) / sizes.T
+        want = reference_moe(x, logits, weights, TOP2) / sizes.T
+        assert_rows_close(got, want, precision)
+    assert worst_row(got, want) > 0.02, "a large batch was not multiplied in FP8"
+
+
+def test_fp8_activations_are_refused_where_they_cannot_be_had():
+    build = partial(make_layer, routing=TOP2, precision="bf16", tokens=1, fp8_activations=True)
+    with pytest.raises(ValueError, match="goes with MXFP4, NVFP4 or INT4"):
+        build(random_weights(4, 64, 64, "bf16"))
+    with pytest.raises(ValueError, match="needs provider 'triton' on a Hopper GPU"):
+        build(random_4bit(4, 64, 64, "mxfp4"), provider="torch")
 
 
 @every_format
@@ -71,12 +117,14 @@ def test_widths_that_32_does_not_divide(scheme, width):
 
 @pytest.mark.gpu
 @every_format
-@pytest.mark.parametrize("block_m", [64, 128])
+@pytest.mark.parametrize("block_m", [16, 128])
 def test_blocks_that_take_a_span_of_tiles(block_m, scheme):
-    """Neither GEMM's tiles fill their last span."""
-    weights = random_4bit(4, 480, 224, scheme, biased=True)
-    x, logits = randn(200, 480, dtype=torch.bfloat16), randn(200, 4)
-    layer = forced_layer(f"block_m={block_m},up.span=3,down.span=3", weights, TOP2, "bf16", 200)
+    """Neither GEMM's tiles fill their last span, and three blocks claim all the work."""
+    weights = random_4bit(4, 800, 480, scheme, biased=True)
+    x, logits = randn(300, 800, dtype=torch.bfloat16), randn(300, 4)
+    logits += torch.arange(4, device=DEVICE) / 2  # tiles of several heights
+    force = f"path=packed,block_m={block_m},up.span=3,down.span=3,up.blocks=3,down.blocks=3"
+    layer = forced_layer(force, weights, TOP2, "bf16", 300)
     got = layer(x, logits, **poisoned(layer, x))
     assert_rows_close(got, reference_moe(x, logits, weights, TOP2), "bf16")
 
@@ -135,16 +183,20 @@ EXTREMES = {
 }
 
 
-@every_provider
+@pytest.mark.parametrize(
+    ("provider", "tokens"), [("triton", 32), ("torch", 32), *on_gpu(("triton", 1), ("triton", 8))]
+)
 @pytest.mark.parametrize("format", EXTREMES)
-def test_every_code_in_every_place_at_the_ends_of_the_scales(format, provider):
+def test_every_code_in_every_place_at_the_ends_of_the_scales(format, provider, tokens):
+    """On Hopper, each number of tokens takes another kernel."""
     dtype, scales = EXTREMES[format]
     codes = (torch.arange(32)[:, None] + torch.arange(32)) % 16
     values = codes - 8.0 if format == "int4" else torch.tensor(E2M1)[codes]
     for stored, number in scales:
         scale = torch.full((2 if format == "nvfp4" else 1,), stored).to(dtype)
         hidden = 2.0**20 if number < 1e-30 else 1.0  # keeps the result a normal number
-        got = down_projection(format, codes, scale, torch.eye(32) * hidden, provider)
+        batches = (torch.eye(32) * hidden).split(tokens)
+        got = torch.cat([down_projection(format, codes, scale, x, provider) for x in batches])
         assert torch.equal(got.double().cpu(), values.T.double() * number * hidden)
 
 

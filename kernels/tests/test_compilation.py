@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from metashuffle_kernels.stages.gemm.pipelined.notes import FIRST_BARRIER
+from metashuffle_kernels.stages.gemm.handover import FIRST_BARRIER
 
 OTHER_TRITONS = list(filter(None, os.environ.get("METASHUFFLE_TEST_TRITONS", "").split(os.pathsep)))
 # The least that any GPU of the generation gives a block: Hopper, and sm_86, sm_89 and sm_120.
@@ -38,16 +38,16 @@ def test_hopper_kernels(triton):
     assert triton is None or Path(triton, "triton").is_dir()
     kernels = compile_variants(90, triton)
     stages = "select scan place shuffle quantize spread gemv grouped_gemm pipelined_gemm"
-    stages += " combine clear interleave packed_gemm"
+    stages += " combine clear interleave units gemv_packed packed_gemm"
     assert {k["name"].strip("_") for k in kernels} == {f"{s}_kernel" for s in stages.split()}
     for kernel in kernels:
         assert kernel["shared"] <= HOPPER_SHARED_BYTES, kernel
         assert kernel["serves_any_batch"], kernel
         assert "griddepcontrol" in kernel["instructions"], kernel
         if "gemm" in kernel["name"]:
-            assert "wgmma" in kernel["instructions"], kernel
-            assert "packed" in kernel["name"] or "cp.async.bulk.tensor" in kernel["instructions"]
-        if "pipelined" in kernel["name"]:
+            assert "wgmma" in kernel["instructions"] or kernel["narrow"], kernel
+            assert "cp.async.bulk.tensor" in kernel["instructions"], kernel
+        if kernel["name"].startswith(("_pipelined", "_packed")):
             assert kernel["last_barrier"] == FIRST_BARRIER.value - 1, kernel
 
 

@@ -79,9 +79,13 @@ def test_every_path_chains_safely(path, precision, top_k):
 
 
 @pytest.mark.parametrize("top_k", [1, 2])
-def test_4_bit_weights_take_the_packed_path_which_chains_safely(top_k):
-    choice, launches = on_hopper("", "mxfp4", top_k)
-    assert choice.path == "packed"
+@pytest.mark.parametrize(
+    "force", ["path=few_tokens", "path=packed", "block_m=128,fp8=1,path=packed"]
+)
+def test_4_bit_paths_chain_safely(force, top_k):
+    choice, launches = on_hopper(force, "mxfp4", top_k)
+    assert force.endswith(choice.path)
+    assert sum("packed" in launch.kernel.__name__ for launch in launches) == 2
     check_chain(launches)
 
 

@@ -21,14 +21,6 @@ class Projection(NamedTuple):
     g_idx: torch.Tensor | None = None  # [E, inner], the group of each column
 
 
-class Unpacking(NamedTuple):
-    """Two jitted functions that decode 4-bit weights to bfloat16, in Hopper's registers."""
-
-    factors: Any  # (w, at) to 32 bits for each group
-    expand: Any  # (int16 of four codes each, their factors) to the first weights, …, the fourth
-    group: int  # the weights that share their factors, at least
-
-
 @dataclass(frozen=True)
 class Format(ABC):
     """How weights are stored. An instance describes one layer's, and holds no tensor.
@@ -42,6 +34,8 @@ class Format(ABC):
     NATIVE: ClassVar[bool] = False  # the tensor cores can read the weights as they are stored
     # Jitted: (w: tiles.Weights, stored, at: tiles.Place, DTYPE) to the weights in DTYPE.
     decode: ClassVar[Any]
+    # Jitted, for Hopper's 4-bit kernels: (quads, zeros or None, DTYPE) to values; see `codes`.
+    expand: ClassVar[Any] = None
 
     stored: torch.dtype
     # The channels and inner values under one entry of `sum_scale`, where 0 stands for all.
@@ -60,6 +54,10 @@ class Format(ABC):
         """What the tensor cores multiply, in a layer whose input and output have `dtype`."""
         return dtype
 
+    def scales_fit(self, dtype: torch.dtype) -> bool:
+        """Whether this 16-bit dtype holds every scale of a group that `expand` goes with."""
+        return True
+
     def block(self, projection: Projection) -> tuple[int, int]:
         """`scale_block`, where the two projections may differ. That one is then the finer."""
         return self.scale_block
@@ -77,10 +75,6 @@ class Format(ABC):
 
     def lookup(self, projection: Projection) -> tuple[Any, ...] | None:
         """Whatever else the decoder reads, as a record of the format's own."""
-        return None
-
-    def unpacking(self) -> Unpacking | None:
-        """With one, the weights can take the packed path."""
         return None
 
     @abstractmethod

@@ -7,22 +7,22 @@ import triton
 import triton.language as tl
 
 from metashuffle_kernels.checks import check_dense_rows, check_tensor
-from metashuffle_kernels.formats.base import Format, Projection, Unpacking
-from metashuffle_kernels.formats.tiles import Place, Weights, sum_scale, table_entry
-from metashuffle_kernels.formats.weight_only import SCALES, WeightOnly, expand_by, nibble, nibbles
+from metashuffle_kernels.formats.base import Format, Projection
+from metashuffle_kernels.formats.codes import expand_by
+from metashuffle_kernels.formats.tiles import Place, Weights, table_entry
+from metashuffle_kernels.formats.weight_only import SCALES, WeightOnly, nibble, nibbles
 
-# A code in the mantissa of a bfloat16 128 gives 128 + code, from which 128 + zero is subtracted.
-_EXPAND = tl.constexpr("""{
-    .reg .b32 scale, offset;
-    prmt.b32 scale, $5, 0, 0x1010;    prmt.b32 offset, $5, 0, 0x3232;
-    shr.b32 $1, $4, 4;    shr.b32 $2, $4, 8;    shr.b32 $3, $4, 12;
-    lop3.b32 $0, $4, 0x000f000f, 0x43004300, 0xea;  lop3.b32 $1, $1, 0x000f000f, 0x43004300, 0xea;
-    lop3.b32 $2, $2, 0x000f000f, 0x43004300, 0xea;  lop3.b32 $3, $3, 0x000f000f, 0x43004300, 0xea;
-    sub.rn.bf16x2 $0, $0, offset;     sub.rn.bf16x2 $1, $1, offset;
-    sub.rn.bf16x2 $2, $2, offset;     sub.rn.bf16x2 $3, $3, offset;
-    mul.rn.bf16x2 $0, $0, scale;      mul.rn.bf16x2 $1, $1, scale;
-    mul.rn.bf16x2 $2, $2, scale;      mul.rn.bf16x2 $3, $3, scale;
-}""")
+# In the mantissa of 128 in bfloat16, or of 1024 in float16, a code adds its value to that base.
+_PTX = """{
+    .reg .b32 offset;                 mov.b32 offset, BASE;     add.rn.PAIR offset, offset, $5;
+    shr.b32 $1, $4, 4;                shr.b32 $2, $4, 8;        shr.b32 $3, $4, 12;
+    lop3.b32 $0, $4, 0x000f000f, BASE, 0xea;      lop3.b32 $1, $1, 0x000f000f, BASE, 0xea;
+    lop3.b32 $2, $2, 0x000f000f, BASE, 0xea;      lop3.b32 $3, $3, 0x000f000f, BASE, 0xea;
+    sub.rn.PAIR $0, $0, offset;       sub.rn.PAIR $1, $1, offset;
+    sub.rn.PAIR $2, $2, offset;       sub.rn.PAIR $3, $3, offset;
+}"""
+_TO_BFLOAT16 = tl.constexpr(_PTX.replace("BASE", "0x43004300").replace("PAIR", "bf16x2"))
+_TO_FLOAT16 = tl.constexpr(_PTX.replace("BASE", "0x64006400").replace("PAIR", "f16x2"))
 
 
 @triton.jit
@@ -36,27 +36,19 @@ def _decode(w: Weights, stored: tl.tensor, at: Place, DTYPE: tl.constexpr) -> tl
 
 
 @triton.jit
-def _factors(w: Weights, at: Place) -> tl.tensor:
-    """Two bfloat16: the group's scale, or 1 if that is a channel's, and above it 128 + zero."""
-    scale = 0x3F80
-    if w.SCALE_INNER:
-        scale = sum_scale(w, at.expert, at.part, at.channels, at.inner)
-        scale = scale.to(tl.int32, bitcast=True) >> 16 & 0xFFFF
-    return (at.inner * 0 + at.channels * 0 + _zero(w, at) + 0x4300) << 16 | scale
-
-
-@triton.jit
-def _expand(quads: tl.tensor, factors: tl.tensor) -> tl.tuple:
-    return expand_by(_EXPAND, quads, factors)
+def _expand(quads: tl.tensor, zeros: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    if zeros is None:
+        zeros = (quads * 0 + 8).to(DTYPE)
+    return expand_by(_TO_BFLOAT16 if DTYPE.is_bf16() else _TO_FLOAT16, quads, zeros)
 
 
 @dataclass(frozen=True)
 class Int4(WeightOnly):
-    STORED, PACKING, decode = (torch.uint8,), 2, _decode
+    STORED, PACKING, decode, expand = (torch.uint8,), 2, _decode, _expand
     TAKES = (*SCALES, "w13_zero", "w2_zero")
     SCALE_DTYPES, GROUPS = (torch.bfloat16, torch.float16), (0, 32, 64, 128)
 
-    bfloat16_scales: bool = True
+    scale_dtypes: frozenset[torch.dtype] = frozenset()
 
     @classmethod
     def of(cls, up: Projection, down: Projection, block_shape: tuple[int, int] | None) -> Format:
@@ -68,14 +60,13 @@ class Int4(WeightOnly):
                 name = f"{each.name}_zero"
                 check_tensor(name, zero, each.scale.shape, (torch.uint8,), each.data.device)
                 check_dense_rows(name, zero)
-        return cls(torch.uint8, format.scale_block, dtypes == {torch.bfloat16})
+        return cls(torch.uint8, format.scale_block, frozenset(dtypes))
 
     def table(self, projection: Projection) -> torch.Tensor | None:
         return projection.zero
 
-    def unpacking(self) -> Unpacking | None:
-        group = self.scale_block[1] or 128
-        return Unpacking(_factors, _expand, group) if self.bfloat16_scales else None
+    def scales_fit(self, dtype: torch.dtype) -> bool:
+        return self.scale_dtypes <= {dtype} or not self.scale_block[1]
 
     def codes(self, projection: Projection, expert: int) -> torch.Tensor:
         codes = nibbles(projection.data[expert]).float()

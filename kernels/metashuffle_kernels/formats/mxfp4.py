@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 
 from metashuffle_kernels.formats import e2m1
-from metashuffle_kernels.formats.base import Projection, Unpacking
-from metashuffle_kernels.formats.tiles import Place, Weights, sum_scale
+from metashuffle_kernels.formats.base import Projection
+from metashuffle_kernels.formats.tiles import Place, Weights
 from metashuffle_kernels.formats.weight_only import WeightOnly, nibble
 
 
@@ -15,20 +15,15 @@ def _decode(w: Weights, stored: tl.tensor, at: Place, DTYPE: tl.constexpr) -> tl
     return e2m1.value(nibble(stored, at)).to(DTYPE)
 
 
-@triton.jit
-def _factors(w: Weights, at: Place) -> tl.tensor:
-    return e2m1.factors(sum_scale(w, at.expert, at.part, at.channels, at.inner))
-
-
 class Mxfp4(WeightOnly):
-    STORED, PACKING, decode = (torch.uint8,), 2, _decode
+    STORED, PACKING, decode, expand = (torch.uint8,), 2, _decode, e2m1.expand
     SCALE_DTYPES, GROUPS = (torch.uint8,), (32,)
 
     def block(self, projection: Projection) -> tuple[int, int]:
         return 1, 32
 
-    def unpacking(self) -> Unpacking:
-        return Unpacking(_factors, e2m1.expand, group=32)
+    def scales_fit(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.bfloat16
 
     def codes(self, projection: Projection, expert: int) -> torch.Tensor:
         return e2m1.values(projection.data[expert])

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from metashuffle_kernels.checks import check_tensor
 from metashuffle_kernels.formats import e2m1
-from metashuffle_kernels.formats.base import Format, Projection, Unpacking
+from metashuffle_kernels.formats.base import Format, Projection
 from metashuffle_kernels.formats.tiles import Place, Weights, table_entry
 from metashuffle_kernels.formats.weight_only import SCALES, WeightOnly, from_e4m3, nibble
 from metashuffle_kernels.limits import FP8
@@ -18,13 +18,8 @@ def _decode(w: Weights, stored: tl.tensor, at: Place, DTYPE: tl.constexpr) -> tl
     return (e2m1.value(nibble(stored, at)) * from_e4m3(table_entry(w, at))).to(DTYPE)
 
 
-@triton.jit
-def _factors(w: Weights, at: Place) -> tl.tensor:
-    return e2m1.factors(from_e4m3(table_entry(w, at)))
-
-
 class Nvfp4(WeightOnly):
-    STORED, PACKING, decode = (torch.uint8,), 2, _decode
+    STORED, PACKING, decode, expand = (torch.uint8,), 2, _decode, e2m1.expand
     TAKES = (*SCALES, "w13_global_scale", "w2_global_scale")
     SCALE_DTYPES, GROUPS = (FP8,), (16,)
 
@@ -47,9 +42,6 @@ class Nvfp4(WeightOnly):
     def table(self, projection: Projection) -> torch.Tensor:
         assert projection.scale is not None
         return projection.scale.view(torch.uint8)
-
-    def unpacking(self) -> Unpacking:
-        return Unpacking(_factors, e2m1.expand, group=16)
 
     def codes(self, projection: Projection, expert: int) -> torch.Tensor:
         return e2m1.values(projection.data[expert])

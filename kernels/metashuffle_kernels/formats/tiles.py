@@ -123,7 +123,12 @@ def sum_scale(
         pointer = pointer + block * w.SCALE_CHANNEL_STRIDE
     if w.SCALE_INNER:
         pointer = pointer + inner // w.SCALE_INNER * w.SCALE_INNER_STRIDE
-    scale = tl.load(pointer)
+    return as_float32(tl.load(pointer))
+
+
+@triton.jit
+def as_float32(scale: tl.tensor) -> tl.tensor:
+    """A scale in uint8 is an exponent, e8m0."""
     if scale.dtype.is_uint8():  # 2^-127 is subnormal
         scale = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     return scale.to(tl.float32)

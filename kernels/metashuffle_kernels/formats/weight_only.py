@@ -82,16 +82,3 @@ def from_e4m3(byte: tl.tensor) -> tl.tensor:
     bits = byte.to(tl.int32)
     bits = (bits & 0x80) << 8 | (bits & 0x7F) << 7
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
-
-
-@triton.jit
-def expand_by(PTX: tl.constexpr, quads: tl.tensor, factors: tl.tensor) -> tl.tuple:
-    """Run `PTX` on two quads in $4 and their factors in $5, for two weights in each of $0 to $3."""
-    return tl.inline_asm_elementwise(
-        PTX,
-        "=&r,=&r,=&r,=&r,r,r,r",
-        [quads, factors],
-        dtype=(tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16),
-        is_pure=True,
-        pack=2,
-    )

@@ -38,9 +38,10 @@ def launches(problem: Problem, choice: Direct, call: Call, b: Buffers) -> list[L
     hidden = with_static_scale(b.hidden, call.parameters.weights.intermediate_scale)
     top_k, by_route, by_token = constants(problem.top_k, False, True)
     out = as_rows(dense(call.out))
+    up_codes, down_codes = inputs.codes(problem, call) if choice.up.depth else (None, None)
     return [
         select(inputs.router(problem, call), call.batch, b.routes, None, choice.select),
         *quantizing,
-        gemv(Gemv(x, w13, hidden, b.routes, up, top_k, by_route), choice.up),
-        gemv(Gemv(hidden, w2, out, b.routes, down, top_k, by_token), choice.down),
+        gemv(Gemv(x, w13, hidden, b.routes, up, top_k, by_route), choice.up, up_codes),
+        gemv(Gemv(hidden, w2, out, b.routes, down, top_k, by_token), choice.down, down_codes),
     ]

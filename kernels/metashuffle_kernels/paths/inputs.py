@@ -1,5 +1,6 @@
 """A call's tensors as the stages take them, on every path."""
 
+from metashuffle_kernels.formats.codes import Codes, as_codes
 from metashuffle_kernels.formats.tiles import Weights, as_weights
 from metashuffle_kernels.problem import Call, Problem
 from metashuffle_kernels.stages.launch import Launch
@@ -18,6 +19,11 @@ def router(problem: Problem, call: Call) -> Router:
 def matrices(problem: Problem, call: Call) -> tuple[Weights, Weights]:
     up, down = projections(call.parameters.weights)
     return as_weights(problem.format, up), as_weights(problem.format, down)
+
+
+def codes(problem: Problem, call: Call) -> tuple[Codes, Codes]:
+    up, down = projections(call.parameters.weights)
+    return as_codes(problem.format, up), as_codes(problem.format, down)
 
 
 def input_rows(call: Call, quantized: Rows | None) -> tuple[Rows, list[Launch]]:

@@ -28,7 +28,9 @@ class Buffers(NamedTuple):
     results: Rows | None  # [T·K, D], by route; with K = 1 the down GEMM writes the output
 
 
-def buffers(problem: Problem, choice: Sorted, tokens: int, scratch: Scratch) -> Buffers:
+def buffers(
+    problem: Problem, choice: Sorted, tokens: int, scratch: Scratch, hidden: Rows | None = None
+) -> Buffers:
     top_k, operand, dtype = problem.top_k, problem.operand_dtype, problem.spec.dtype
     routes, results, spread = tokens * top_k, None, None
     if top_k > 1:
@@ -41,7 +43,7 @@ def buffers(problem: Problem, choice: Sorted, tokens: int, scratch: Scratch) -> 
         weights=scratch.take(routes, dtype=torch.float32),
     )
     x = scratch.rows(tokens, problem.hidden, operand) if problem.quantizes else None
-    hidden = scratch.rows(routes, problem.width, operand, choice.up.block_n)
+    hidden = hidden or scratch.rows(routes, problem.width, operand, choice.up.block_n)
     counts = scratch.counts(tokens, choice.shuffle)
     return Buffers(scratch.routes(tokens, top_k), counts, plan, x, spread, hidden, results)
 

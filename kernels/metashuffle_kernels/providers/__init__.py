@@ -23,6 +23,9 @@ def candidates(problem: Problem) -> list[type[Provider]]:
         check_choice("provider", name, settings.PROVIDERS)
     if problem.spec.force and name not in ("triton", "triton-portable"):
         raise ValueError("launch choices can be forced on provider 'triton' alone")
+    on_hopper = name in (None, "triton") and target_of(problem.device).architecture
+    if problem.spec.fp8_activations and not on_hopper:
+        raise ValueError("fp8_activations needs provider 'triton' on a Hopper GPU; leave it out")
     if name == "torch" or (name is None and problem.device.type == "cpu"):
         return [TorchProvider]
 

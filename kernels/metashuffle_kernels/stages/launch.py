@@ -34,11 +34,13 @@ class Launch(NamedTuple):
     stages: int = 1
     early: object = None  # what the kernel reads before it waits
     releases_early: bool = False  # it releases the next kernel before it waits
+    registers: int | None = None  # of a thread, at most
 
     def keywords(self, chained: bool) -> dict[str, Any]:
         """Every kernel's last parameter is CHAINED; the others here are the compiler's."""
         options = {"CHAINED": chained, "num_warps": self.warps, "num_stages": self.stages}
         options["enable_fp_fusion"] = True  # Triton 3.9 warns that this default will change.
+        options |= {"maxnreg": self.registers} if self.registers else {}
         return options | {"launch_pdl": True} if chained else options
 
 

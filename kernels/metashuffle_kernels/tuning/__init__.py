@@ -37,14 +37,20 @@ def choose(
     if problem.spec.batch_invariant:
         tokens = MAX_TOKENS  # every batch gets the arithmetic of the largest
     load, path = _load(problem, tokens), force.take("path", "")
-    if path == "packed" or (not path and _can_unpack(problem, target, regular)):
-        if not _can_unpack(problem, target, regular):
-            raise ValueError("the packed path cannot serve these weights on this GPU")
-        return _packed(problem, target, tokens, load, force)
-    if path == "few_tokens" or (not path and _few_tokens_pay(problem, target, tokens, load)):
-        up, down = map(force.apply, ("up", "down"), rules.slicings(problem, tokens, target.sms))
+    unpacks = _can_unpack(problem, target, regular)
+    packs = unpacks and problem.format.scales_fit(problem.spec.dtype)
+    if not packs and (path == "packed" or problem.spec.fp8_activations):
+        raise ValueError(
+            "the packed path, which fp8_activations takes, needs Hopper, contiguous 4-bit weights "
+            "whose widths 32 divides, and a 16-bit dtype that holds their scales"
+        )
+    if path == "few_tokens" or (not path and _few_tokens_pay(problem, target, tokens, unpacks)):
+        slicings = rules.packed_slicings if unpacks else rules.slicings
+        up, down = map(force.apply, ("up", "down"), slicings(problem, tokens, target.sms))
         force.check_used("few_tokens")
         return Direct("few_tokens", Shuffling(2, 1, _bins(problem.experts), 1), up, down)
+    if packs and path in ("", "packed"):
+        return _packed(problem, target, tokens, load, force)
 
     operand, (scale_channels, scale_inner) = problem.operand_dtype, problem.format.scale_block
     block_m = 128 if path == "pipelined" else rules.block_m(load, operand.itemsize)
@@ -79,22 +85,23 @@ def choose(
 
 def _can_unpack(problem: Problem, target: Target, regular: bool) -> bool:
     spec, whole = problem.spec, problem.hidden % 32 == problem.width % 32 == 0
-    able = hasattr(target.rules, "packed_tiling") and spec.dtype == torch.bfloat16
-    return able and regular and whole and problem.format.unpacking() is not None
+    able = hasattr(target.rules, "packed_tiling") and spec.dtype != torch.float32
+    return able and regular and whole and problem.format.expand is not None
 
 
 def _packed(problem: Problem, target: Target, tokens: int, load: Load, force: Force) -> Sorted:
-    rules, parts = target.rules, 1 + problem.spec.activation.gated
+    rules, spec = target.rules, problem.spec
     block_m = force.take("block_m", rules.packed_block_m(load))
-    shapes = (
-        GemmShape(problem.width, problem.hidden, 2, parts),
-        GemmShape(problem.hidden, problem.width, 2),
-    )
-    tilings = (rules.packed_tiling(shape, load, block_m, target.sms) for shape in shapes)
+    fp8 = force.take("fp8", spec.fp8_activations and rules.fp8_pays(problem, load))
+    if fp8 and block_m < 64:
+        raise ValueError(f"FP8 needs a block_m of 64 or 128, got {block_m}")
+    shape = partial(GemmShape, item_bytes=1 if fp8 else 2, out_bytes=spec.wide_dtype.itemsize)
+    shapes = shape(problem.width, problem.hidden), shape(problem.hidden, problem.width)
+    tilings = (rules.packed_tiling(each, block_m, target.sms) for each in shapes)
     up, down = map(force.apply, ("up", "down"), tilings)
     force.check_used("packed")
     how = choose_shuffling(tokens, problem.global_experts, problem.experts, problem.top_k)
-    return Sorted("packed", how, block_m, up, down)
+    return Sorted("packed", how, block_m, up, down, fp8=fp8)
 
 
 def _load(problem: Problem, tokens: int) -> Load:
@@ -107,8 +114,11 @@ def _smallest(*steps: int) -> int:
     return min(filter(None, steps), default=0)
 
 
-def _few_tokens_pay(problem: Problem, target: Target, tokens: int, load: Load) -> bool:
+def _few_tokens_pay(problem: Problem, target: Target, tokens: int, unpacks: bool) -> bool:
     """Matrix-vector kernels save the sort, but multiply once for each route, on the CUDA cores."""
+    load = _load(problem, tokens)
+    if unpacks:
+        return tokens <= 16 and target.rules.packed_few_tokens_pay(problem, load)
     if tokens > 8 or load.rows > 1.3:
         return False
     # Unpacking narrow weights is slower than the memory, so the saving lasts for so many only.

@@ -41,19 +41,20 @@ class Slicing(NamedTuple):
     channel_warps: int
     run_warps: int
     pinned: bool = True  # use the Gluon kernel, which pins each run to one thread
+    depth: int = 0  # of the kernel for 4-bit weights, the steps in flight; 0 for the others
 
 
 class Tiling(NamedTuple):
     """How to cut a grouped GEMM. The rows of a tile belong to the plan, which both GEMMs share."""
 
-    block_n: int  # output columns; in the pipelined kernel, those of one panel
+    block_n: int  # output columns; in a persistent kernel, of one consumer in one panel
     block_k: int  # inner values in one step
     stages: int
     warps: int = 4
     band: int = 1  # see plan.in_bands
     tma: bool = False  # use Hopper's TMA and WGMMA
-    blocks: int = 0  # of the persistent, pipelined kernel; 0 for a block for each tile
-    span: int = 1  # in the packed kernel, the adjacent column tiles of one block
+    blocks: int = 0  # of a persistent kernel; 0 for a block for each tile
+    span: int = 1  # in the packed kernel, the adjacent column tiles that a block claims
 
     @property
     def pipelined(self) -> bool:
@@ -78,6 +79,7 @@ class Sorted(NamedTuple):
     up: Tiling
     down: Tiling
     spread: bool = False  # copy the input to expert order, and do not gather it
+    fp8: bool = False  # multiply 4-bit weights on the FP8 cores
 
 
 Choice = Direct | Sorted

@@ -7,7 +7,13 @@ from metashuffle_kernels.tuning.choice import Slicing, Tiling
 
 PATHS = ("few_tokens", "grouped", "pipelined", "packed")
 _FIELDS = dict.fromkeys(Tiling._fields + Slicing._fields)
-_KEYS = ("path", "block_m", "spread", *(f"{g}.{name}" for g in ("up", "down") for name in _FIELDS))
+_KEYS = (
+    "path",
+    "block_m",
+    "spread",
+    "fp8",
+    *(f"{g}.{name}" for g in ("up", "down") for name in _FIELDS),
+)
 
 Record = TypeVar("Record", Tiling, Slicing)
 

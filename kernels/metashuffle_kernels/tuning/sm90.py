@@ -1,4 +1,7 @@
-"""The rules for Hopper, from sweeps on an H200. Thresholds count bytes, rows and blocks."""
+"""The rules for Hopper, from sweeps on an H200, and for 4-bit weights on an H100.
+
+Thresholds count bytes, rows and blocks.
+"""
 
 from metashuffle_kernels.problem import Problem
 from metashuffle_kernels.sizes import cdiv, ceil_pow2
@@ -82,22 +85,37 @@ def _streaming_tiling(shape: GemmShape, load: Load, sms: int) -> Tiling:
     return Tiling(64, block_k, stages=4 if thin_wave else 3, tma=True)
 
 
+def packed_few_tokens_pay(problem: Problem, load: Load) -> bool:
+    """Whether decoding an expert again for each route costs less than sorting the routes."""
+    return load.busy * (load.rows - 1) * 3 * problem.hidden * problem.width <= 100_000_000
+
+
+def packed_slicings(problem: Problem, tokens: int, sms: int) -> tuple[Slicing, Slicing]:
+    """A warp takes 16 channels of 128 inner values in a step. Few routes need more warps each."""
+
+    def slicing(channels: int, warps: int, depth: int) -> Slicing:
+        return Slicing(channels, 4 * warps, 1, warps, depth=depth)
+
+    few, slots = tokens * problem.top_k <= 16, ceil_pow2(problem.top_k)
+    up_warps = min(8 if few else 4, ceil_pow2(cdiv(problem.hidden, 128)))
+    up = slicing(16 // (1 + problem.spec.activation.gated), up_warps, depth=2 if few else 1)
+    steps = slots * cdiv(problem.width, 128)  # of all warps together
+    warps = min(16 if few and steps >= 32 else 8, ceil_pow2(steps))
+    # In float32 the vector takes twice the registers.
+    return up, slicing(16, warps, depth=4 // problem.spec.wide_dtype.itemsize)
+
+
 def packed_block_m(load: Load) -> int:
-    return 16 if load.rows <= 8.1 else 64 if load.rows <= 64 else 128
+    return 16 if load.rows <= 8.1 else 32 if load.rows <= 22 else 128
 
 
-def packed_tiling(shape: GemmShape, load: Load, block_m: int, sms: int) -> Tiling:
-    """From sweeps on an H100. More stages are slower, as are steps of fewer inner values."""
-    if block_m <= 32:
-        channels, block_k = (128, 128) if shape.inner <= 512 else (64, 256)
-        return Tiling(channels // shape.parts, block_k, stages=3)
-    all_channels = shape.parts * shape.channels
-    # A tile of few steps is mostly its start and end, which a span hides if tiles are plenty.
-    spans = shape.inner * block_m <= 32768 and load.busy * all_channels >= 4096 * sms
-    return Tiling(
-        128 // shape.parts,
-        block_k=128 if block_m <= 64 else 64,
-        stages=3 if spans or block_m <= 64 else 4,
-        band=8 if all_channels * shape.inner > 8_000_000 else 1,
-        span=8 if spans else 1,
-    )
+def fp8_pays(problem: Problem, load: Load) -> bool:
+    """Arithmetic must be the limit, and worth more than quantising the rows."""
+    return load.rows >= 60 and problem.width > 256
+
+
+def packed_tiling(shape: GemmShape, block_m: int, sms: int) -> Tiling:
+    if block_m <= 32:  # memory is quickest with long pieces of few channels
+        return Tiling(32, 256, stages=3, blocks=2 * sms)
+    stages = 3 if shape.out_bytes > shape.item_bytes == 2 else 4
+    return Tiling(64, 128, stages, blocks=sms, span=cdiv(1024, shape.inner))

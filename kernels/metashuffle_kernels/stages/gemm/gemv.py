@@ -7,7 +7,7 @@ quantised activations. The down kernel sums a token's routes itself.
 A weight tile is [channels, runs, RUN]: a *run* is what a thread loads at once and sums by itself,
 so threads exchange nothing before the end. Each tile is loaded one step ahead of its use.
 
-This is the body of both kernels; `gemv_launch` and `gemv_pinned` give it its axes.
+This is the body of two kernels; `gemv_launch` and `gemv_pinned` give it its axes.
 """
 
 from typing import NamedTuple

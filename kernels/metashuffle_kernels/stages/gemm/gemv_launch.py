@@ -5,21 +5,27 @@ import math
 import triton
 import triton.language as tl
 
+from metashuffle_kernels.formats.codes import Codes
 from metashuffle_kernels.sizes import cdiv
 from metashuffle_kernels.stages.gemm.gemv import Gemv, multiply
 from metashuffle_kernels.stages.launch import Launch
 from metashuffle_kernels.tuning.choice import Slicing
 
 
-def gemv(g: Gemv, how: Slicing) -> Launch:
+def gemv(g: Gemv, how: Slicing, codes: Codes | None = None) -> Launch:
+    """With `codes`, the kernel for 4-bit weights on Hopper."""
     grid = (len(g.out.data), cdiv(g.w.CHANNELS.value, how.channels))
     run = math.gcd(16 // g.w.data.itemsize, g.w.INNER.value)
     kernel, args = gemv_kernel, [g, how.channels, how.runs, run]
-    if how.pinned:
-        from metashuffle_kernels.stages.gemm import gemv_pinned  # Gluon, which may not import
+    if codes is not None:
+        from metashuffle_kernels.stages.gemm import gemv_packed  # Gluon, which may not import
+
+        kernel, args = gemv_packed.gemv_packed_kernel, [g, codes, gemv_packed.cut(g, how)]
+    elif how.pinned:
+        from metashuffle_kernels.stages.gemm import gemv_pinned
 
         kernel, args = gemv_pinned.gemv_kernel, [*args, how.channel_warps, how.run_warps]
-    early = (g.routes, g.w) if g.BY_TOKEN.value else None
+    early = (g.routes, g.w, codes) if g.BY_TOKEN.value else None
     return Launch(kernel, grid, args, g.out, how.channel_warps * how.run_warps, early=early)
 
 

@@ -9,10 +9,10 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.sizes import cdiv
 from metashuffle_kernels.stages.gemm.grouped import Gemm
+from metashuffle_kernels.stages.gemm.handover import THREADS, new_notes
 from metashuffle_kernels.stages.gemm.pipelined.consumer import consume
-from metashuffle_kernels.stages.gemm.pipelined.notes import new_notes
 from metashuffle_kernels.stages.gemm.pipelined.producer import produce
-from metashuffle_kernels.stages.gemm.pipelined.ring import ROWS, THREADS, Tile, new_ring
+from metashuffle_kernels.stages.gemm.pipelined.ring import ROWS, Tile, new_ring
 from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
 from metashuffle_kernels.tuning.choice import Tiling
 

@@ -1,66 +1,26 @@
-"""The queue of notes in which the producer tells the consumers which tile comes next.
-
-Its slots are guarded by named barriers, at which every thread that reads or writes a note arrives
-itself. At Gluon's mbarriers one thread arrives for its warpgroup, which racecheck cannot follow.
-"""
+"""The queue of notes in which the producer tells the consumers which tile comes next."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from metashuffle_kernels.stages.gemm.pipelined.ring import THREADS
+from metashuffle_kernels.stages.gemm import handover
 from metashuffle_kernels.stages.route.plan import Work
-
-_NOTE = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))  # every thread has all four fields
-
-# A block has 16 named barriers, and Triton takes the first four. Each slot gets three of the rest.
-FIRST_BARRIER = gl.constexpr(4)
-_SLOTS = gl.constexpr(4)
-_WRITTEN = gl.constexpr(0)  # and 1: one for each consumer, so that neither waits for the other
-_READ = gl.constexpr(2)
-
-
-@gluon.jit
-def new_notes() -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(gl.int32, [_SLOTS, 4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
 def announce(notes: gl.shared_memory_descriptor, nth: gl.tensor, work: Work) -> None:
     """Write the block's `nth` note, once both consumers have read the one in its slot."""
-    field, slot = gl.arange(0, 4, _NOTE), nth & (_SLOTS - 1)
-    note = gl.where(field == 0, work.expert, work.first)
-    note = gl.where(field < 2, note, gl.where(field == 2, work.rows, work.column_tile))
-    if nth >= _SLOTS:
-        _barrier("sync", slot, _READ, WARPGROUPS=3)
+    slot, note = nth & (handover.SLOTS - 1), handover.as_note(work)
+    if nth >= handover.SLOTS:
+        handover.wait_until_read(slot)
     notes.index(slot).store(note)
-    for consumer in gl.static_range(2):
-        _barrier("arrive", slot, _WRITTEN + consumer, WARPGROUPS=2)
+    handover.mark_written(slot)
 
 
 @gluon.jit
 def announced(notes: gl.shared_memory_descriptor, nth: gl.tensor, CONSUMER: gl.constexpr) -> Work:
-    slot = nth & (_SLOTS - 1)
-    _barrier("sync", slot, _WRITTEN + CONSUMER, WARPGROUPS=2)
-    note = notes.index(slot).load(_NOTE)
-    _barrier("arrive", slot, _READ, WARPGROUPS=3)
-    return Work(_field(note, 0), _field(note, 1), _field(note, 2), _field(note, 3))
-
-
-@gluon.jit
-def _field(note: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
-    return gl.sum(gl.where(gl.arange(0, 4, _NOTE) == INDEX, note, 0), axis=0)
-
-
-@gluon.jit
-def _barrier(
-    ACTION: gl.constexpr, slot: gl.tensor, WHICH: gl.constexpr, WARPGROUPS: gl.constexpr
-) -> None:
-    """Arrive at one of a slot's barriers; with "sync", wait there for the other warpgroups too."""
-    gl.inline_asm_elementwise(
-        f"bar.{ACTION} $1, {WARPGROUPS * THREADS};",
-        "=r,r,~{memory}",
-        [slot * 3 + (FIRST_BARRIER + WHICH)],
-        gl.int32,
-        is_pure=False,
-        pack=1,
-    )
+    slot = nth & (handover.SLOTS - 1)
+    handover.wait_until_written(slot, CONSUMER)
+    work = handover.read_note(notes, slot)
+    handover.mark_read(slot)
+    return work

@@ -8,7 +8,6 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 ROWS = gl.constexpr(64)  # of one consumer
-THREADS = gl.constexpr(128)  # of one warpgroup
 
 
 class Tile(NamedTuple):
