@@ -24,7 +24,7 @@ from metashuffle_kernels.stages.rows import regroup
 from metashuffle_kernels.stages.rows.make_rows import Peak, Recipe, make_rows
 from metashuffle_kernels.stages.rows.scatter_add import scatter_add
 from metashuffle_kernels.tuning.choice import GemmShape, Load
-from metashuffle_kernels.tuning.target import on_device, target_of
+from metashuffle_kernels.tuning.target import target_of
 
 MaybeTensor = torch.Tensor | None
 
@@ -32,9 +32,9 @@ MaybeTensor = torch.Tensor | None
 _SEARCHED_GROUPS = 256
 
 
-def run(device: torch.device, *launches: launch.Launch) -> None:
-    with on_device(device):
-        launch.run(launches, target_of(device).chained)
+def run(operand: torch.Tensor, *launches: launch.Launch) -> None:
+    with torch.cuda.device_of(operand):
+        launch.run(launches, target_of(operand.device).chained)
 
 
 def uses_kernels(device: torch.device, fp8: bool) -> bool:
@@ -57,7 +57,7 @@ def index_shuffling(
     how = tuning.choose_shuffling(tokens, experts, experts, top_k)
     router = as_router(Routing(top_k), experts, kept, batch, valid_tokens=valid)
     buffers = scratch.routes(tokens, top_k), scratch.counts(tokens, how)
-    run(scores.device, *shuffle.shuffle(router, batch, *buffers, shuffle.as_listing(*result), how))
+    run(scores, *shuffle.shuffle(router, batch, *buffers, shuffle.as_listing(*result), how))
 
 
 def grouped_gemm(
@@ -93,11 +93,11 @@ def grouped_gemm(
     if tiling.pipelined:
         from metashuffle_kernels.stages.gemm.pipelined.kernel import pipelined_gemm  # Gluon
 
-        run(x.device, plan_groups(groups, rows, plan), pipelined_gemm(g, tiling, counter=1))
+        run(x, plan_groups(groups, rows, plan), pipelined_gemm(g, tiling, counter=1))
     elif count > _SEARCHED_GROUPS:
-        run(x.device, plan_groups(groups, rows, plan), tiled_gemm(g, tiling))
+        run(x, plan_groups(groups, rows, plan), tiled_gemm(g, tiling))
     else:
-        run(x.device, tiled_gemm(g, tiling, groups))
+        run(x, tiled_gemm(g, tiling, groups))
 
 
 def regroup_rows(
@@ -115,7 +115,7 @@ def regroup_rows(
     if rows.numel():
         source, target = (t.view(-1).view(torch.uint8).view(len(t), -1) for t in (dense(rows), out))
         launches.append(regroup.move(source, segments, target, to_experts))
-    run(rows.device, *launches)
+    run(rows, *launches)
 
 
 def make(
@@ -141,11 +141,11 @@ def make(
     )
     peak = Peak(ceiling, *constants(floor))
     target = as_rows(out, None if scale is None else scale[:, None])
-    run(x.device, make_rows(recipe, _dense(counts), clear, peak, target))
+    run(x, make_rows(recipe, _dense(counts), clear, peak, target))
 
 
 def add(parts: torch.Tensor, counts: MaybeTensor, tokens: torch.Tensor, out: torch.Tensor) -> None:
-    run(out.device, scatter_add(dense(parts), _dense(counts), dense(tokens), as_rows(out)))
+    run(out, scatter_add(dense(parts), _dense(counts), dense(tokens), as_rows(out)))
 
 
 def _dense(tensor: MaybeTensor) -> MaybeTensor:

@@ -18,7 +18,6 @@ from metashuffle_kernels.parallel.peers import Milestone, Peers
 from metashuffle_kernels.parallel.shard import Shard
 from metashuffle_kernels.parallel.trips import EagerTrip, GraphTrip
 from metashuffle_kernels.problem import Batch, Parameters, Spec
-from metashuffle_kernels.tuning.target import on_device
 from metashuffle_kernels.weights import ExpertWeights
 
 MODES = ("eager", "graph")
@@ -70,7 +69,8 @@ class ExpertParallelLayer:
         hosts.check_backend(self._device)
         local.check_backend(self._device)
         self._mode, self._max_tokens, self._failure = mode, max_tokens, ""
-        with on_device(self._device):
+        self._gpu = weights.w2.get_device()  # -1 on the CPU
+        with torch.cuda.device(self._gpu):
             with errors_shared(self._grid):
                 _check_options(mode, max_tokens, timeout)
                 self._capacity = self._grid.shares(max_tokens)[0]
@@ -178,7 +178,7 @@ class ExpertParallelLayer:
                 f"this rank is out of step since a call ended in {self._failure}: restart all ranks"
             )
         try:
-            with on_device(self._device), torch.no_grad():
+            with torch.cuda.device(self._gpu), torch.no_grad():
                 yield
         except BaseException as error:
             self._failure = type(error).__name__

@@ -20,7 +20,7 @@ from metashuffle_kernels.sizes import ceil_pow2
 from metashuffle_kernels.stages import launch
 from metashuffle_kernels.stages.operands import dense
 from metashuffle_kernels.stages.route.shuffle import as_listing
-from metashuffle_kernels.tuning.target import capability, on_device
+from metashuffle_kernels.tuning.target import capability
 
 _MIN_ROUTES, _MAX_ROUTES = 16, 16384  # of one list
 _SHUFFLED_EXPERTS = (16, 32, 128)  # that FBGEMM's own index shuffling takes
@@ -62,14 +62,14 @@ class FbgemmProvider(Provider):
         if not (weights.w13.is_contiguous() and weights.w2.is_contiguous()):
             raise ValueError("FBGEMM's kernels need contiguous w13 and w2; use provider 'triton'")
         self._moe = fbgemm_wheel.kernels()
-        with on_device(self.problem.device), fbgemm_wheel.brief_autotuning(fp8):
+        with torch.cuda.device_of(weights.w2), fbgemm_wheel.brief_autotuning(fp8):
             for tokens in dict.fromkeys(min(size, self._piece) for size in tuning.BUCKETS):
                 call = _in_turn(example, tokens, self.problem.global_experts)
                 for padding in (None, call.out.new_zeros(tokens, dtype=torch.bool)):
                     self._run_piece(call._replace(batch=call.batch._replace(padding_mask=padding)))
 
     def _run(self, call: Call) -> None:
-        with on_device(call.out.device):
+        with torch.cuda.device_of(call.out):
             for first in range(0, len(call.out), self._piece):
                 self._run_piece(call.rows(slice(first, first + self._piece)))
 

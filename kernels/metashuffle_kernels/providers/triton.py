@@ -14,7 +14,7 @@ from metashuffle_kernels.providers.base import Provider
 from metashuffle_kernels.stages import launch
 from metashuffle_kernels.stages.operands import tma_can_read
 from metashuffle_kernels.tuning.choice import Choice
-from metashuffle_kernels.tuning.target import capability, on_device, target_of
+from metashuffle_kernels.tuning.target import capability, target_of
 
 
 class PortableProvider(Provider):
@@ -46,7 +46,7 @@ class PortableProvider(Provider):
         call, most = Call(example.parameters, batch, out), self.problem.spec.max_tokens
         made = (self._choice(tokens, batch.x_group) for tokens in tuning.buckets(most))
         chains = [paths.forward(self.problem, choice, call) for choice in dict.fromkeys(made)]
-        with on_device(out.device):
+        with torch.cuda.device_of(out):
             launch.compile_all([step for chain in chains for step in chain], chained)
             for chain in chains:
                 launch.run(chain, chained)
@@ -57,7 +57,7 @@ class PortableProvider(Provider):
     def _run(self, call: Call) -> None:
         kind, chained = call.batch.kind, self._target.chained
         choice = self._choice(tuning.bucket(len(call.out)), kind.x_group)
-        with on_device(call.out.device):
+        with torch.cuda.device_of(call.out):  # Triton launches on the current device
             launches = paths.forward(self.problem, choice, call)
             # Triton specialises on nothing else: not on T, and inputs reach it in one layout.
             if (kernels := self._kernels.get((choice, kind))) and not launch.INTERPRETED:

@@ -1,6 +1,5 @@
 """What launch choices need to know about a GPU."""
 
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -36,11 +35,6 @@ def target_of(device: torch.device, tuned: bool = True) -> Target:
     architecture = 10 * major + minor if tuned else 0
     sms = torch.cuda.get_device_properties(device).multi_processor_count
     return Target(architecture if find_spec(_module(architecture)) else 0, sms)
-
-
-def on_device(device: torch.device) -> AbstractContextManager[object]:
-    """Triton launches on the current device, wherever the tensors are."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def _module(architecture: int) -> str:
