@@ -100,7 +100,7 @@ def table_entry(w: Weights, at: Place) -> tl.tensor:
     row = stored_row(w, at.part, at.channels) * w.TABLE_CHANNEL_STRIDE
     pointers = w.table + at.expert.to(tl.int64) * w.TABLE_EXPERT_STRIDE
     pointers = pointers + (row + at.inner // w.TABLE_INNER)
-    return tl.load(pointers) if at.mask is None else tl.load(pointers, at.mask, other=0)
+    return tl.load(pointers, at.mask, other=0)
 
 
 @triton.jit
