@@ -16,9 +16,9 @@ class Provider(ABC):
         self._warm: set[Kind] = set()
 
     @classmethod
-    @abstractmethod
     def refusal(cls, problem: Problem) -> str | None:
         """Why this provider cannot serve the problem, or None if it can."""
+        return None
 
     def warm_up(self, example: Call) -> None:
         if (kind := example.batch.kind) not in self._warm:

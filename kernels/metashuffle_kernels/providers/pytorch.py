@@ -5,17 +5,13 @@ import torch
 from metashuffle_kernels import reference
 from metashuffle_kernels.formats.base import Projection
 from metashuffle_kernels.options import Routing
-from metashuffle_kernels.problem import Batch, Call, Problem
+from metashuffle_kernels.problem import Batch, Call
 from metashuffle_kernels.providers.base import Provider
 
 
 class TorchProvider(Provider):
     name = "torch"
     summary = "plain PyTorch"
-
-    @classmethod
-    def refusal(cls, problem: Problem) -> None:
-        return None
 
     def _build(self, example: Call) -> None:
         """There is nothing to compile."""
