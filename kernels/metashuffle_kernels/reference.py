@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.nn.functional import gelu, silu, softplus
 
+from metashuffle_kernels.checks import check_choice
 from metashuffle_kernels.formats.base import Projection
 from metashuffle_kernels.limits import FP8, FP8_MAX, MAX_LOGIT, MIN_SCALE, MIN_SCORE_SUM
 from metashuffle_kernels.options import SWIGLU, Activation, Routing
@@ -104,6 +105,7 @@ def _best(values: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def activate(projected: torch.Tensor, activation: Activation) -> torch.Tensor:
+    check_choice("activation", activation.name, _FACTORS)
     gate, up = projected.chunk(2, dim=-1) if activation.gated else (projected, projected)
     if (limit := activation.limit) is not None:
         gate = gate if activation.name == "swiglustep" else gate.clamp(max=limit)
