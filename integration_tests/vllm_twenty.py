@@ -67,7 +67,7 @@ def _row(name: str, folder: Path, device: str) -> list[str]:
         served, row = "yes", f"{layers['row_error']:.1%}"
     if "logit_difference" in engine:
         difference, yardstick = engine["logit_difference"], engine["yardstick"]
-        logits = f"{difference:.3f}; experts 20% too strong give {yardstick:.3f}"
+        logits = f"{difference:.3f}; experts 20% off give {yardstick:.3f}"
         where = f"whole engine, {device}"
         served = served if difference < 0.6 * yardstick else "no: the logits differ"
     elif (folder / f"engine-{name}.log").exists():

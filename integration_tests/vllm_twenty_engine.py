@@ -44,13 +44,17 @@ def _noise(name: str, parameter: torch.Tensor) -> torch.Tensor:
     return values if unscaled else values / parameter.shape[-1] ** 0.5
 
 
-def use_dequantized_experts(model: torch.nn.Module, name: str, gain: float) -> None:
-    """From now on vLLM's router picks, and `gain` times the float32 reference follows."""
+def use_dequantized_experts(model: torch.nn.Module, name: str, error: float) -> None:
+    """From now on vLLM's router picks, and the float32 reference follows, off by `error`.
+
+    Its sign alternates by column: Gemma normalises the experts' output, which would undo a gain.
+    """
     for index, runner in zip(twenty.TWENTY[name].layers, layers.runners(model), strict=True):
         layer, weights = runner.routed_experts, twenty.dequantized(name, index)
         assert type(layer.quant_method.moe_kernel.fused_experts).__name__.startswith("MetaShuffle")
 
         def given(x, topk_weights, topk_ids, weights=weights, **_):
+            gain = 1 + error * (-1) ** torch.arange(x.shape[1], device=x.device)
             return (gain * layers.expected(name, weights, x, topk_weights, topk_ids)).to(x)
 
         def routed(x, router_logits, given=given, router=runner.router, **_):
@@ -60,7 +64,7 @@ def use_dequantized_experts(model: torch.nn.Module, name: str, gain: float) -> N
 
 
 def check(name: str, folder: Path) -> dict:
-    """The largest difference of a log-probability, and what experts 20% too strong make it."""
+    """The largest difference of a log-probability, and what experts 20% off make it."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     layers.register(name)
     engine = LLM(
@@ -79,13 +83,13 @@ def check(name: str, folder: Path) -> dict:
     )
     ours = _logprobs(engine)
     references = []
-    for gain in (1.0, 1.2):
-        engine.apply_model(functools.partial(use_dequantized_experts, name=name, gain=gain))
+    for error in (0.0, 0.2):
+        engine.apply_model(functools.partial(use_dequantized_experts, name=name, error=error))
         references.append(_logprobs(engine))
-    right, too_strong = references
+    right, wrong = references
     return {
         "logit_difference": float((ours - right).abs().max()),
-        "yardstick": float((too_strong - right).abs().max()),
+        "yardstick": float((wrong - right).abs().max()),
     }
 
 
