@@ -5,20 +5,24 @@ The routed experts come from a checkpoint, through the model's own loader. All e
 
 import contextlib
 import importlib.util
+import inspect
 import json
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import twenty_logits
 import vllm_twenty_checkpoints as small
 from served_models import CONFIGS
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.environ import envs
+from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe import topk
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.rotary_embedding import factory
@@ -27,6 +31,7 @@ from sglang.srt.models.registry import ModelRegistry
 from sglang.srt.models.step3p5 import Step3p5ForCausalLM
 from sglang_blocks import configure
 
+from metashuffle_kernels import reference
 from metashuffle_plugin.sglang.construction import finish
 
 _YARN = {"rope_scaling": {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 2048}}
@@ -102,6 +107,17 @@ def _all_of_steps_parameters() -> contextlib.AbstractContextManager:
     return mock.patch.object(Step3p5ForCausalLM, "load_weights", with_the_rest)
 
 
+def _plain_linear_layers() -> contextlib.AbstractContextManager:
+    """SGLang's FP8 linear layers need a GPU. Those of attention never run."""
+    initialize = LinearBase.__init__
+
+    def unquantized(*arguments, **options):
+        given = inspect.signature(initialize).bind(*arguments, **options).arguments
+        initialize(**given | ({} if "attn" in given.get("prefix", "") else {"quant_config": None}))
+
+    return mock.patch.object(LinearBase, "__init__", unquantized)
+
+
 @contextlib.contextmanager
 def _idle_attention() -> Iterator[None]:
     """Attention is built and never run: it compiles nothing, and may believe in any GPU."""
@@ -127,6 +143,7 @@ def write(name: str, folder: Path) -> Path:
 
 @_idle_attention()
 @_all_of_steps_parameters()
+@_plain_linear_layers()
 def load(name: str, folder: Path, device: str) -> list[torch.nn.Module]:
     """The blocks that hold routed experts."""
     write(name, folder)
@@ -159,3 +176,58 @@ def native_routes(
         )
     groups = {"num_expert_group": config.num_expert_group, "topk_group": config.topk_group}
     return topk.biased_grouped_topk_impl(x, logits, bias.cpu(), **rule, **groups)
+
+
+def dequantized_experts(
+    name: str,
+    layer: int,
+    experts: FusedMoE,
+    x: torch.Tensor,
+    scores: torch.Tensor,
+    ids: torch.Tensor,
+) -> torch.Tensor:
+    """In float32 on the CPU."""
+    scores = scores.float().cpu() * (experts.moe_runner_config.routed_scaling_factor or 1)
+    weights, activation = small.dequantized(name, layer), small.TWENTY[name].activation
+    return reference.experts(x.float().cpu(), ids.cpu(), scores, weights, activation=activation)
+
+
+def compare_logits(name: str, blocks: list[torch.nn.Module], device: str) -> dict:
+    """Through the blocks, as `twenty_logits.compare` does. The experts are replaced for good."""
+    for block in blocks:
+        twenty_logits.fill_with_noise(block, FusedMoE)
+        if hasattr(getattr(block, "shared_experts", None), "swiglu_limit"):
+            block.shared_experts.swiglu_limit = None  # Its kernel needs nvcc and a GPU.
+
+    def call(block: torch.nn.Module, x: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        if name.startswith("Gemma"):  # Its router is outside the block.
+            return block(x.clone(), x[:, : small.EXPERTS].float())
+        if name.startswith("DeepSeek-V4"):
+            return block(x.clone(), input_ids=tokens.long(), input_ids_global=tokens.long())
+        return block(x.clone(), None) if name == "MiniMax-M3" else block(x.clone())
+
+    def logits() -> torch.Tensor:
+        hidden = small.hidden_size(name)
+        return twenty_logits.through(lambda *rows: [call(b, *rows) for b in blocks], hidden, device)
+
+    def use_reference(error: float) -> None:
+        for layer, block in zip(small.TWENTY[name].layers, blocks, strict=True):
+            block.experts.forward = partial(_reference_forward, name, layer, block, error)
+
+    with (
+        envs.SGLANG_OPT_USE_FUSED_HASH_TOPK.override(False),
+        contextlib.nullcontext() if device == "cuda" else mock.patch("torch.mm", _mm_on_a_cpu),
+    ):
+        return twenty_logits.compare(logits, use_reference)
+
+
+def _reference_forward(name, layer, block, error, hidden_states, topk_output, **_) -> torch.Tensor:
+    routes = topk_output[:2]
+    if isinstance(topk_output, topk.BypassedTopKOutput):
+        routes = native_routes(block.topk, hidden_states, topk_output.router_logits)
+    output = dequantized_experts(name, layer, block.experts, hidden_states, *routes)
+    return twenty_logits.off_by(error, output).to(hidden_states)
+
+
+def _mm_on_a_cpu(a: torch.Tensor, b: torch.Tensor, out_dtype=None) -> torch.Tensor:
+    return (a.float() @ b.float()).to(out_dtype or a.dtype)

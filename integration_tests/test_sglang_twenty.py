@@ -6,6 +6,7 @@ Run this file in one process, with `-s` to see the table.
 """
 
 import contextlib
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import logprobs
@@ -13,6 +14,7 @@ import pytest
 import sglang_blocks
 import sglang_twenty
 import torch
+import twenty_logits
 from block_reference import assert_rows_match, quantizes_rows
 from checkpoints import Model
 from local_server import START_SECONDS, results_folder
@@ -22,9 +24,7 @@ from sglang.srt.layers.moe.topk import BypassedTopKOutput, StandardTopKOutput, T
 from sglang_reference import dequantized_logprobs
 from sglang_server import Server, write_sglang_checkpoint
 from tolerances import worst_row
-from vllm_twenty_checkpoints import TWENTY, VOCAB, dequantized
-
-from metashuffle_kernels import reference
+from vllm_twenty_checkpoints import TWENTY, VOCAB
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WE_ROUTE = ("DeepSeek", "gpt-oss", "Kimi-K2.5", "GLM", "Qwen3-30B")
@@ -44,16 +44,12 @@ STEPS = 48
 
 @pytest.fixture(scope="module")
 def found():
-    """Takes the worst row of each model's experts, and the largest difference of each server."""
-    rows, logits = {}, {}
-    yield rows, logits
-    print("\n| Checkpoint | Served | Worst row | Largest logit difference | Ran |\n|" + "---|" * 5)
-    for name in [*CONFIGS, *(key for key in SERVERS if " in " in key)]:
-        logit = next((value for key, value in logits.items() if name.startswith(key)), None)
-        ran = {f"experts in the real model, on {DEVICE}": rows.get(name), "server": logit}
-        places = ", ".join(place for place, value in ran.items() if value is not None)
-        figures = " | ".join("" if value is None else f"{value:.4f}" for value in ran.values())
-        print(f"| {name} | {'yes' if places else 'not shown'} | {figures} | {places} |")
+    """Takes the table's cells, by row and heading. In brackets: what experts 20% off would give."""
+    rows, headings = defaultdict(dict), ("Worst row", "Logits: MoE blocks", "Server")
+    yield rows
+    print(f"\nOn {DEVICE}:\n\n| Checkpoint |", " | ".join(headings), "|\n|" + "---|" * 4)
+    for name, cells in rows.items():
+        print(f"| {name} |", " | ".join(cells.get(heading, "") for heading in headings), "|")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -128,21 +124,21 @@ def test_the_experts_match_the_dequantised_ones(name, tmp_path, found):
     small, errors = TWENTY[name], []
     blocks = sglang_twenty.load(name, tmp_path, DEVICE)
     for layer, block in zip(small.layers, blocks, strict=True):
-        experts, weights = block.experts, dequantized(name, layer)
+        experts = block.experts
         for count in (2, 40):
             x = torch.randn(count, experts.hidden_size).to(DEVICE, experts.params_dtype)
             given, (scores, ids) = routes_of(block, x)
             output = experts(x, given)
             if x.is_cuda:
                 assert torch.equal(replayed(experts, x, given), output)
-            scores = scores.float().cpu() * (experts.moe_runner_config.routed_scaling_factor or 1)
-            expected = reference.experts(
-                x.cpu(), ids.cpu(), scores, weights, activation=small.activation
-            )
+            expected = sglang_twenty.dequantized_experts(name, layer, experts, x, scores, ids)
             assert_rows_match(output, expected, fp8=quantizes_rows(small.precision))
             errors.append(worst_row(output.cpu(), expected))
     assert isinstance(given, BypassedTopKOutput) == name.startswith(WE_ROUTE)
-    found[0][name] = max(errors)
+    found[name]["Worst row"] = f"{max(errors):.1%}"
+    logits = sglang_twenty.compare_logits(name, blocks, DEVICE)
+    found[name]["Logits: MoE blocks"] = "{logit_difference:.3f} ({yardstick:.3f})".format(**logits)
+    assert twenty_logits.agree(logits), logits
 
 
 @pytest.mark.gpu
@@ -157,4 +153,5 @@ def test_a_server_matches_transformers_before_and_after_a_reload(server, answers
             agreement = logprobs.agreement(answer[rows], *(each[rows] for each in yardstick))
             print(f"\n{server}: {agreement}", end="")
             assert agreement.holds("bf16")
-    found[1][server] = (first - yardstick[0]).abs().max().item()
+    for name in [name for name in CONFIGS if name.startswith(server)] or [server]:
+        found[name]["Server"] = f"{(first - yardstick[0]).abs().max():.3f}"

@@ -4,6 +4,7 @@ Without a GPU, only one of each kind. `vllm_twenty.py` prints the table of all.
 """
 
 import pytest
+import twenty_logits
 import vllm_twenty_layers
 from vllm_twenty_checkpoints import TWENTY
 
@@ -24,5 +25,6 @@ ROUTING = {
 )
 def test_experts_match_the_dequantised_checkpoint(name, tmp_path):
     result = vllm_twenty_layers.check(name, tmp_path)
+    assert twenty_logits.agree(result), result
     if name in ROUTING:
         assert result["routing"] == ROUTING[name]

@@ -1,11 +1,14 @@
 """Print whether vLLM serves each of the twenty checkpoints: `python vllm_twenty.py FOLDER`.
 
 Every model's routed experts are loaded by its own class and compared with the dequantised ones.
-On a GPU, the models whose attention can run are also started as whole engines, side by side.
+On a GPU, the models whose attention can run are also started as whole engines, side by side, with
+our experts and, in 16 and 8 bits, with vLLM's Triton experts. Logits are compared with those that
+dequantised experts give; in brackets is the difference that experts 20% off make.
 Logs stay in FOLDER. The exit status is 1 if any check gave a wrong result or could not load.
 """
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -16,11 +19,14 @@ from pathlib import Path
 
 TIME_LIMIT = float(os.environ.get("METASHUFFLE_TEST_SECONDS", "240"))
 _HERE = Path(__file__).resolve().parent
+_HEADINGS = ("Checkpoint", "Served", "Routing", "Worst row", "Logits: MoE blocks", "Whole engine")
+_HEADINGS += ("The same with Triton experts",)
 sys.path.append(str(_HERE.parent / "kernels" / "tests"))
 
 
 def main(folder: Path) -> int:
     import torch
+    from quantized_checkpoints import PACKINGS
     from vllm_twenty_checkpoints import TWENTY
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -30,15 +36,16 @@ def main(folder: Path) -> int:
     if torch.cuda.is_available():
         device, names = torch.cuda.get_device_name(), list(TWENTY)
         jobs = [["layers", *names[i : i + 4]] for i in range(0, len(names), 4)]
-        jobs += [["engine", name] for name, small in TWENTY.items() if small.starts]
+        whole = {name: small for name, small in TWENTY.items() if small.starts}
+        jobs += [["metashuffle", name] for name in whole]
+        jobs += [["triton", name] for name in whole if whole[name].precision not in PACKINGS]
     else:
         environment |= {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1"}
         environment |= {"CUDA_VISIBLE_DEVICES": ""}
     _run_side_by_side(jobs, folder, environment)
 
-    print("| Checkpoint | Served | Worst row | Largest logit difference | Routing | Where it ran |")
-    print("|---|---|---|---|---|---|")
-    rows = [_row(name, folder, device) for name in TWENTY]
+    print(f"On {device}:\n\n|", " | ".join(_HEADINGS), "|\n|" + "---|" * len(_HEADINGS))
+    rows = [_row(name, folder) for name in TWENTY]
     for row in rows:
         print("|", " | ".join(row), "|")
     return int(any(row[1].startswith("no:") for row in rows))
@@ -56,23 +63,27 @@ def _run_side_by_side(jobs: list[list[str]], folder: Path, environment: dict[str
         process.kill()
 
 
-def _row(name: str, folder: Path, device: str) -> list[str]:
-    paths = (folder / f"{kind}-{name}.json" for kind in ("layers", "engine"))
-    layers, engine = (json.loads(path.read_text()) if path.exists() else {} for path in paths)
-    where = f"its routed experts, {device}"
-    served, row, logits = f"no: {layers.get('error', 'the check did not end')}", "", ""
-    if layers.get("error", "").startswith("ModuleNotFoundError"):  # The model's class needs it.
-        served, where = "not checked", layers["error"]
-    if "row_error" in layers:
-        served, row = "yes", f"{layers['row_error']:.1%}"
-    if "logit_difference" in engine:
-        difference, yardstick = engine["logit_difference"], engine["yardstick"]
-        logits = f"{difference:.3f}; experts 20% off give {yardstick:.3f}"
-        where = f"whole engine, {device}"
-        served = served if difference < 0.6 * yardstick else "no: the logits differ"
-    elif (folder / f"engine-{name}.log").exists():
-        where += f"; no whole engine: {engine.get('error', 'it did not end')}"
-    return [name, served, row, logits, layers.get("routing", ""), where]
+def _row(name: str, folder: Path) -> list[str]:
+    from twenty_logits import agree
+
+    def result(kind: str) -> dict:
+        if (path := folder / f"{kind}-{name}.json").exists():
+            return json.loads(path.read_text())
+        began = kind == "layers" or path.with_suffix(".log").exists()
+        return {"error": "the check did not end"} if began else {}
+
+    def cell(found: dict) -> str:
+        if "yardstick" not in found:
+            return found.get("error", "")
+        return f"{found['logit_difference']:.3f} ({found['yardstick']:.3f})"
+
+    layers, ours, theirs = map(result, ("layers", "metashuffle", "triton"))
+    if "error" in layers:  # A module that is not found is one that the model's class needs.
+        verdict = "not checked" if layers["error"].startswith("ModuleNotFoundError") else "no"
+        return [name, f"{verdict}: {layers['error']}", "", "", "", cell(ours), cell(theirs)]
+    right = all(agree(found) for found in (layers, ours) if "yardstick" in found)
+    figures = f"{layers['row_error']:.1%}", *map(cell, (layers, ours, theirs))
+    return [name, "yes" if right else "no: the logits differ", layers["routing"], *figures]
 
 
 def _check(folder: Path, kind: str, names: list[str]) -> None:
@@ -80,8 +91,9 @@ def _check(folder: Path, kind: str, names: list[str]) -> None:
     import vllm_twenty_engine
     import vllm_twenty_layers
 
-    whole = kind == "engine"
-    check = vllm_twenty_engine.check if whole else vllm_twenty_layers.check
+    whole, check = kind != "layers", vllm_twenty_layers.check
+    if whole:
+        check = functools.partial(vllm_twenty_engine.check, backend=kind)
     with contextlib.nullcontext() if whole else vllm_blocks.single_rank():
         for name in names:
             try:

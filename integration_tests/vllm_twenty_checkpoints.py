@@ -229,6 +229,10 @@ def dequantized(name: str, layer: int) -> ms.ExpertWeights:
     return ms.ExpertWeights(torch.cat([gate, up], 1), down, **biases)
 
 
+def hidden_size(name: str) -> int:
+    return (_SMALL | TWENTY[name].config)["hidden_size"]
+
+
 def _sizes(name: str) -> Model:
     sizes = _SMALL | TWENTY[name].config
     narrower = sizes.get("routed_expert_hidden_size") or sizes.get("moe_latent_size")

@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest.mock import MagicMock, patch
 
 import torch
+import twenty_logits
 import vllm_twenty_checkpoints as twenty
 from block_reference import assert_rows_match, quantizes_rows
 from tolerances import worst_row
@@ -19,6 +20,7 @@ from vllm import ModelRegistry
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.fused_moe import layer as factory
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router import cpu_router
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
@@ -69,27 +71,67 @@ def runners(model: torch.nn.Module) -> list[MoERunner]:
     return [module for module in model.modules() if isinstance(module, MoERunner)]
 
 
+def experts_class(runner: MoERunner) -> str:
+    return type(runner.routed_experts.quant_method.moe_kernel.fused_experts).__name__
+
+
 def expected(name: str, weights, x, scores, ids) -> torch.Tensor:
     """The dequantised experts on these routes, in float32 on the CPU."""
     routes = x.float().cpu(), ids.long().cpu(), scores.float().cpu()
     return reference.experts(*routes, weights, False, twenty.TWENTY[name].activation)
 
 
+def use_dequantized(model: torch.nn.Module, name: str, error: float) -> None:
+    """From now on vLLM's router picks, and the float32 reference follows, off by `error`."""
+    for index, runner in zip(twenty.TWENTY[name].layers, runners(model), strict=True):
+        layer, weights = runner.routed_experts, twenty.dequantized(name, index)
+
+        def given(x, topk_weights, topk_ids, weights=weights, **_):
+            output = expected(name, weights, x, topk_weights, topk_ids)
+            return twenty_logits.off_by(error, output).to(x)
+
+        def routed(x, router_logits, given=given, router=runner.router, **_):
+            return given(x, *router.select_experts(x, router_logits))
+
+        layer.forward_modular, layer.forward_monolithic = given, routed
+
+
 def check(name: str, folder: Path) -> dict:
-    """Raises if a row is wrong. Returns the worst row's relative error, and who routed."""
+    """Raises if a row is wrong. Returns the worst row's error, who routed, and the logits' gap."""
     model_class = register(name)
     with _as_on_a_gpu():
         config = engine_config(twenty.write(name, folder), **OPTIONS)
     with set_current_vllm_config(config), _without_attention(), _as_on_a_gpu():
         with set_default_torch_dtype(config.model_config.dtype), torch.device(DEVICE):
             model = initialize_model(config, model_class=model_class)
+        twenty_logits.fill_with_noise(model, RoutedExperts)
         loader = get_model_loader(config.load_config)
         with torch.no_grad():
             model.load_weights(loader.get_all_weights(config.model_config, model))
         pairs = zip(twenty.TWENTY[name].layers, runners(model), strict=True)
         results = [_check_layer(name, layer, runner, config) for layer, runner in pairs]
+        logits = _compare_logits(name, model, config)
     errors, routers = zip(*results, strict=True)
-    return {"row_error": max(errors), "routing": ", ".join(dict.fromkeys(routers))}
+    return {"row_error": max(errors), "routing": ", ".join(dict.fromkeys(routers)), **logits}
+
+
+def _compare_logits(name: str, model: torch.nn.Module, config) -> dict:
+    blocks = [m for m in model.modules() if any(isinstance(c, MoERunner) for c in m.children())]
+    for module in (module for block in blocks for module in block.modules()):
+        if isinstance(module, linear.LinearBase):
+            module.quant_method.process_weights_after_loading(module)
+
+    def call(block: torch.nn.Module, x: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        with forward_pass(config, len(x)):
+            if name.startswith("Gemma"):  # Its block is the whole layer.
+                return block(tokens, x.clone(), None)[0] - x
+            return block(x.clone(), tokens) if name.startswith("DeepSeek-V4") else block(x.clone())
+
+    def logits() -> torch.Tensor:
+        hidden = twenty.hidden_size(name)
+        return twenty_logits.through(lambda *rows: [call(b, *rows) for b in blocks], hidden, DEVICE)
+
+    return twenty_logits.compare(logits, lambda error: use_dequantized(model, name, error))
 
 
 @torch.no_grad()
@@ -102,7 +144,7 @@ def _check_layer(name: str, index: int, runner: MoERunner, config) -> tuple[floa
     if layer.e_score_correction_bias is not None:
         layer.e_score_correction_bias.copy_(0.1 * normal(twenty.EXPERTS))
     layer.quant_method.process_weights_after_loading(layer)
-    assert type(layer.quant_method.moe_kernel.fused_experts).__name__.startswith("MetaShuffle")
+    assert experts_class(runner).startswith("MetaShuffle")
 
     weights, errors = twenty.dequantized(name, index), []
     for count in (1, 48):
@@ -125,6 +167,9 @@ class _Absent(torch.nn.Module):
 
     def __init__(self, *_: object, **__: object) -> None:
         super().__init__()
+
+    def forward(self, hidden_states: torch.Tensor, **_: object) -> torch.Tensor:
+        return torch.zeros_like(hidden_states)
 
     @staticmethod
     def is_available_for(_config: object) -> bool:
