@@ -93,7 +93,7 @@ def test_the_summary_takes_the_mean_over_precisions():
         for precision, pair in times.items()
         for backend, time in zip(("metashuffle", "triton"), pair, strict=True)
     ]
-    assert "geometric mean | 0.500 of 2 | - | - | - |" in serve_bench.summary(rows)
+    assert "geometric mean | 0.500 of 2 | - | - | - | - |" in serve_bench.summary(rows)
 
 
 def test_the_summary_names_each_other_backend_and_the_start_up_times():

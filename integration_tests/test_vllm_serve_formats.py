@@ -29,7 +29,8 @@ pytestmark = pytest.mark.gpu
 
 _QWEN3 = Model("qwen3", hidden=512, experts=16, top_k=4)
 RANDOM = {
-    "gpt-oss": Model("gpt_oss", "mxfp4-native", hidden=576, width=288, experts=16, top_k=4),
+    # With a sliding-window layer alone, vLLM's attention decodes wrongly under full graphs.
+    "gpt-oss": Model("gpt_oss", "mxfp4-native", 576, 288, experts=16, top_k=4, layers=2),
     "awq": replace(_QWEN3, precision="awq"),
     "nvfp4": replace(_QWEN3, precision="nvfp4-modelopt"),
 }

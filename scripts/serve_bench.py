@@ -168,7 +168,7 @@ def run_wave(
                 _attempt(Client.take_turn, client)
             yield [client.row for client in clients]
         for client in clients:
-            _attempt(Client.profile_prefill, client)
+            _attempt(Client.profile, client)
         yield [client.row for client in clients]
         if restart:
             for client in clients:

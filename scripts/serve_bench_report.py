@@ -11,6 +11,7 @@ CONCURRENCY = 128
 # Each figure's heading, and whether more is better.
 FIGURES = {
     "tpot_ms": ("ms per output token at batch 1", False),
+    "decode_gpu_ms": ("ms of that with the GPU busy", False),
     "ttft_ms": (f"ms to first token at {PREFILL_TOKENS:,} tokens", False),
     "prefill_gpu_ms": ("ms of that with the GPU busy", False),
     "tokens_per_s": (f"output tokens/s at {CONCURRENCY} requests", True),

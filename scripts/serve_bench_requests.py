@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections import Counter
 from typing import Any
 
 from local_server import busy_microseconds
@@ -49,12 +50,22 @@ class Client:
         self.server.complete(self._prompts(1, 2048), 1)
         self.row["spread"] = self.server.probe("bench_spread")
 
-    def profile_prefill(self) -> None:
+    def profile(self) -> None:
         """The profiler slows later launches, so this comes last."""
-        kernels = self.server.profile([(self._prompts(1, PREFILL_TOKENS), 1)])
+        prefill = self._kernels(PREFILL_TOKENS, 1)
+        self.row["prefill_gpu_ms"] = busy_microseconds(prefill) / 1e3
+        decode = self._kernels(1, DECODE_TOKENS)  # With a prompt of one token, all steps are alike.
+        self.row["decode_gpu_ms"] = busy_microseconds(decode) / 1e3 / DECODE_TOKENS
+        by_kernel: Counter[str] = Counter()
+        for kernel in decode:
+            by_kernel[kernel["name"][:80]] += kernel["dur"] / DECODE_TOKENS
+        self.row["decode_us_by_kernel"] = dict(by_kernel.most_common())
+
+    def _kernels(self, length: int, new_tokens: int) -> list[dict[str, Any]]:
+        kernels = self.server.profile([(self._prompts(1, length), new_tokens)])
         if not kernels:
             raise RuntimeError("the profile shows no GPU kernel; check that torch can load CUPTI")
-        self.row["prefill_gpu_ms"] = busy_microseconds(kernels) / 1e3
+        return kernels
 
     def _prompts(self, count: int, length: int) -> list[list[int]]:
         return [self._tokens.choices(range(self._vocab), k=length) for _ in range(count)]
