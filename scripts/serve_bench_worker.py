@@ -100,7 +100,10 @@ def draw_packed(load_weights: Callable[..., None]) -> Callable[..., None]:
 
 
 def _draw_codes(codes: torch.Tensor, scales: torch.Tensor, gain: float) -> None:
-    codes.random_(0, 256)
+    """Without code 0. As INT4's -8 it would bias every sum, and send all tokens to few experts."""
+    for some in codes.split(16):
+        low, high = (torch.randint_like(some, 1, 16) for _ in range(2))
+        some.copy_(low | high << 4)
     size = gain / (CODE_SPREAD * math.sqrt(2 * codes.shape[-1]))
     scales.fill_(127 + round(math.log2(size)) if scales.dtype == torch.uint8 else size)
 
