@@ -9,7 +9,7 @@ from metashuffle_kernels.checks import check_int, check_type
 from metashuffle_kernels.inference import without_backward, written_without_backward
 from metashuffle_kernels.limits import FLOAT_DTYPES, MAX_TOKENS
 from metashuffle_kernels.options import SWIGLU, Activation, Routing
-from metashuffle_kernels.prepared import Prepared, prepare
+from metashuffle_kernels.prepared import Prepared, as_batched, prepare
 from metashuffle_kernels.problem import Batch, Parameters, Spec
 from metashuffle_kernels.weights import ExpertWeights
 
@@ -17,10 +17,17 @@ from metashuffle_kernels.weights import ExpertWeights
 class BoundLayer:
     """`MoELayer`, built from records, which have options for the package's own use."""
 
-    def __init__(self, spec: Spec, parameters: Parameters, router_dtype: torch.dtype) -> None:
+    def __init__(
+        self, spec: Spec, parameters: Parameters, router_dtype: torch.dtype, batched: bool = False
+    ) -> None:
+        check_type("batched", batched, bool)
         self._spec, self._parameters, self._router_dtype = spec, parameters, router_dtype
         self._prepared = prepare(spec, parameters, router_dtype)
         self._prepared.warm_up(parameters, router_dtype)
+        self._batched_spec, self._warms_batched = as_batched(spec, self.provider), batched
+        if batched:
+            own = Parameters(parameters.weights)
+            prepare(self._batched_spec, own, None).warm_up_batched(own)
 
     def __getstate__(self) -> dict[str, Any]:
         """Compiled kernels belong to a process, so a copy prepares itself anew."""
@@ -28,7 +35,8 @@ class BoundLayer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        BoundLayer.__init__(self, self._spec, self._parameters, self._router_dtype)
+        records = (self._spec, self._parameters, self._router_dtype)
+        BoundLayer.__init__(self, *records, state.get("_warms_batched", False))
 
     @property
     def provider(self) -> str:
@@ -36,7 +44,10 @@ class BoundLayer:
         return self._prepared.provider.name
 
     def workspace_bytes(self, tokens: int) -> int:
-        """The size of a workspace that serves every call of up to `tokens` tokens."""
+        """The size of a workspace that serves every call of up to `tokens` tokens.
+
+        It stops growing at 131,072, since a larger batch goes through in pieces.
+        """
         check_int("tokens", tokens, 0, self._spec.max_tokens)
         return self._prepared.provider.workspace_bytes(tokens)
 
@@ -85,6 +96,29 @@ class BoundLayer:
         batch = Batch(x, None, topk_ids, topk_weights, x_scale, padding_mask)
         return serve(self._spec, self._parameters, batch, self._prepared, out, workspace)
 
+    def batched(
+        self,
+        x: torch.Tensor,
+        counts: torch.Tensor,
+        *,
+        x_scale: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Each expert's output for its own rows, unweighted and without a shared expert: [E, M, D].
+
+        Args:
+            x: [E, M, D], for this rank's experts; in the layer's dtype, or in FP8 with `x_scale`.
+            counts: [E] int32, the rows that each expert has, up to M. Later rows of `x` and
+                `x_scale` are never read, and those of the result are unspecified.
+            x_scale: float32, in any strides; [E, M, 1], or one scale for each 128 columns.
+            out: [E, M, D], contiguous, to write the result into.
+        """
+        check_type("counts", counts, torch.Tensor)
+        if not torch.compiler.is_compiling():
+            self._prepared.check_form(self._parameters)
+        batch = Batch(x, x_scale=x_scale, counts=counts)
+        return serve(self._batched_spec, Parameters(self._parameters.weights), batch, out=out)
+
 
 class MoELayer(BoundLayer):
     """A mixture-of-experts layer. Calls never sync with the host, and may be captured in graphs.
@@ -97,6 +131,7 @@ class MoELayer(BoundLayer):
         router_dtype: the calls to warm up for. A float dtype means logits, and an integer dtype
             means ids with float32 weights; the default is logits of `dtype`. A call of another
             kind warms up when it first comes.
+        batched: warm up for `batched` too, whatever M is, with and without FP8 rows.
         activation: of the routed experts and the shared one.
         expert_map: [global E] int32, from global id to local id or -1.
         correction_bias: [global E] float, added to the scores to pick experts but not to weigh
@@ -117,6 +152,7 @@ class MoELayer(BoundLayer):
         *,
         dtype: torch.dtype | None = None,
         router_dtype: torch.dtype | None = None,
+        batched: bool = False,
         activation: Activation = SWIGLU,
         expert_map: torch.Tensor | None = None,
         correction_bias: torch.Tensor | None = None,
@@ -131,7 +167,7 @@ class MoELayer(BoundLayer):
         options = (precise, batch_invariant, max_tokens, provider, fp8_activations)
         spec = Spec(routing, dtype, activation, *options)
         parameters = Parameters(weights, shared_expert, expert_map, correction_bias)
-        super().__init__(spec, parameters, router_dtype or dtype)
+        super().__init__(spec, parameters, router_dtype or dtype, batched)
 
 
 def layer_dtype(weights: ExpertWeights, dtype: torch.dtype | None) -> torch.dtype:
@@ -159,6 +195,6 @@ def serve(
     if torch.compiler.is_compiling():
         return torch_op.call(spec, parameters, batch, out)
     if prepared is None:
-        return prepare(spec, parameters, batch.kind.router).run(parameters, batch)
+        return prepare(spec, parameters, batch.router_dtype).run(parameters, batch, out)
     prepared.check_form(parameters)
     return prepared.run(parameters, batch, out, workspace)

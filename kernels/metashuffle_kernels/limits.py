@@ -5,7 +5,10 @@ import torch
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
 MAX_GROUPS = 32
-MAX_TOKENS = 131072
+MAX_TOKENS = 1 << 20
+# A larger batch goes through the layer in pieces of so many, which bounds the scratch memory.
+PIECE_TOKENS = 1 << 17
+MAX_BATCHED_ROWS = 1 << 22  # E·M; the offset of a row's scales has 32 bits
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 INDEX_DTYPES = (torch.int32, torch.int64)

@@ -8,10 +8,26 @@ import torch
 
 from metashuffle_kernels import providers, settings
 from metashuffle_kernels.checks import check_buffer, check_choice, check_tensor, check_type, overlap
-from metashuffle_kernels.limits import FLOAT_DTYPES, INDEX_DTYPES
+from metashuffle_kernels.limits import (
+    FLOAT_DTYPES,
+    FP8,
+    INDEX_DTYPES,
+    MAX_BATCHED_ROWS,
+    PIECE_TOKENS,
+)
 from metashuffle_kernels.options import Routing, check_routing
-from metashuffle_kernels.problem import Batch, Call, Parameters, Spec, describe, example_call
+from metashuffle_kernels.problem import (
+    Batch,
+    Call,
+    Parameters,
+    Spec,
+    batched_example,
+    describe,
+    example_call,
+)
 from metashuffle_kernels.side_stream import beside
+from metashuffle_kernels.sizes import cdiv
+from metashuffle_kernels.tuning.target import has_fp8
 from metashuffle_kernels.weights import ExpertWeights
 
 # Above this many tokens the routed experts fill the GPU alone, and a second stream gains nothing.
@@ -22,8 +38,10 @@ Buffer = torch.Tensor | None
 _cache: dict[Hashable, "Prepared"] = {}
 
 
-def prepare(spec: Spec, parameters: Parameters, router_dtype: torch.dtype) -> "Prepared":
-    check_choice("router_dtype", router_dtype, FLOAT_DTYPES + INDEX_DTYPES)
+def prepare(spec: Spec, parameters: Parameters, router_dtype: torch.dtype | None) -> "Prepared":
+    """Without a router's dtype it is for the batched layout, and `spec` comes from `as_batched`."""
+    if router_dtype is not None:
+        check_choice("router_dtype", router_dtype, FLOAT_DTYPES + INDEX_DTYPES)
     if spec.provider is None and (provider := settings.forced_provider()):
         spec = replace(spec, provider=provider)
     if (prepared := _cache.get(key := (spec, parameters.form()))) is None:
@@ -40,8 +58,16 @@ def prepare_shared(spec: Spec, shared: ExpertWeights, routed: ExpertWeights) -> 
     return prepare(spec, Parameters(shared), torch.float32)
 
 
+def as_batched(spec: Spec, provider: str) -> Spec:
+    """The batched layout, as a layer in which each row has one route. FBGEMM has no such GEMM."""
+    provider = "triton" if provider == "fbgemm" else provider
+    return replace(spec, routing=Routing(1), provider=provider, fp8_activations=False)
+
+
 class Prepared:
-    def __init__(self, spec: Spec, parameters: Parameters, router_dtype: torch.dtype) -> None:
+    def __init__(
+        self, spec: Spec, parameters: Parameters, router_dtype: torch.dtype | None
+    ) -> None:
         shared = parameters.shared_expert
         self._form, self._out_dtype = parameters.form(), spec.out_dtype
         self.problem = describe(
@@ -52,6 +78,12 @@ class Prepared:
 
     def warm_up(self, parameters: Parameters, router_dtype: torch.dtype) -> None:
         self.provider.warm_up(self._example(parameters, router_dtype))
+
+    def warm_up_batched(self, parameters: Parameters) -> None:
+        """For what transports deliver: unquantised rows, and FP8 ones with either kind of scale."""
+        in_fp8 = (1, cdiv(self.problem.hidden, 128)) if has_fp8(self.problem.device) else ()
+        for x_scales in (0, *in_fp8):
+            self.provider.warm_up(batched_example(self.problem, parameters, x_scales))
 
     def check_form(self, parameters: Parameters) -> None:
         if parameters.form() != self._form:
@@ -64,15 +96,23 @@ class Prepared:
         self, parameters: Parameters, batch: Batch, out: Buffer = None, workspace: Buffer = None
     ) -> torch.Tensor:
         """Check a call and serve it. The parameters must have the form that was prepared for."""
-        self._check(parameters, batch)
+        if batch.counts is None:
+            self._check(parameters, batch)
+        else:
+            self._check_batched(batch)
         call = Call(parameters, batch, self._out(batch.x, out))
         if workspace is not None:
             call = call._replace(workspace=self._workspace(workspace, call))
-        if len(batch.x) and self._shared is None:
-            self.provider.run(call)
-        elif len(batch.x):
-            self._run_with_shared(call)
+        if batch.x.numel():
+            self._serve(call)
         return call.out
+
+    def _serve(self, call: Call) -> None:
+        for piece in call.pieces(PIECE_TOKENS):  # the batched layout has too few experts to be cut
+            if self._shared is None:
+                self.provider.run(piece)
+            else:
+                self._run_with_shared(piece)
 
     def _run_with_shared(self, call: Call) -> None:
         x, weights, dtype = call.batch.x, call.parameters.shared_expert, self.problem.spec.out_dtype
@@ -91,9 +131,11 @@ class Prepared:
         """Send every token to the one expert unweighted: the softmax of a single logit is 1."""
         logits = out.new_zeros((len(out), 1), dtype=torch.float32)
         batch = batch._replace(logits=logits, ids=None, weights=None)
-        self.provider.run(Call(Parameters(weights), batch, out))
+        self._serve(Call(Parameters(weights), batch, out))
 
-    def _example(self, parameters: Parameters, router_dtype: torch.dtype) -> Call:
+    def _example(self, parameters: Parameters, router_dtype: torch.dtype | None) -> Call:
+        if router_dtype is None:
+            return batched_example(self.problem, parameters)
         if router_dtype in FLOAT_DTYPES:
             self._check_routing(parameters)
         return example_call(self.problem, parameters, router_dtype)
@@ -122,6 +164,23 @@ class Prepared:
         else:
             check_tensor("topk_ids", batch.ids, (tokens, problem.top_k), INDEX_DTYPES, device)
             check_tensor("topk_weights", batch.weights, batch.ids.shape, FLOAT_DTYPES, device)
+
+    def _check_batched(self, batch: Batch) -> None:
+        problem, device, x = self.problem, self.problem.device, batch.x
+        check_tensor("x", x, (problem.experts, "M", problem.hidden), None, device)
+        if (x.dtype == FP8) != (batch.x_scale is not None):
+            raise ValueError(
+                f"x_scale goes with x in {FP8}, and x has {x.dtype}; pass both or neither"
+            )
+        check_tensor("x", x, None, (problem.spec.dtype, FP8))
+        if (rows := len(x) * x.shape[1]) > MAX_BATCHED_ROWS:
+            raise ValueError(f"x has {rows} rows, over the limit of {MAX_BATCHED_ROWS}: lower M")
+        check_tensor("counts", batch.counts, (problem.experts,), (torch.int32,), device)
+        if batch.x_scale is not None:
+            shape = (*x.shape[:2], "groups")
+            check_tensor("x_scale", batch.x_scale, shape, (torch.float32,), device)
+            if not has_fp8(device):
+                raise ValueError("an FP8 x needs compute capability 8.9; pass x unquantised")
 
     def _out(self, x: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
         if out is None:

@@ -15,7 +15,7 @@ from metashuffle_kernels.checks import (
     check_type,
 )
 from metashuffle_kernels.formats.base import Format
-from metashuffle_kernels.limits import FLOAT_DTYPES, MAX_EXPERTS, MAX_TOKENS, SCALE_BLOCK_SIZES
+from metashuffle_kernels.limits import FLOAT_DTYPES, FP8, MAX_EXPERTS, MAX_TOKENS, SCALE_BLOCK_SIZES
 from metashuffle_kernels.options import Activation, Routing
 from metashuffle_kernels.sizes import cdiv
 from metashuffle_kernels.weights import ExpertWeights, format_of
@@ -148,14 +148,17 @@ def describe(spec: Spec, parameters: Parameters) -> Problem:
 class Kind(NamedTuple):
     """What kernels are compiled for, besides the problem."""
 
-    router: torch.dtype  # of the logits, or of the ids
+    router: torch.dtype | None  # of the logits, or of the ids; None in the batched layout
     weights: torch.dtype | None  # of the weights that come with ids
     x_group: int = 0  # the columns of an FP8 input under one scale; 0 for all
     x_scaled: bool = False
 
 
 class Batch(NamedTuple):
-    """The inputs of one call, by token. It has either `logits`, or `ids` and `weights`."""
+    """The inputs of one call, by token. It has either `logits`, or `ids` and `weights`.
+
+    In the batched layout it has `counts` instead, and T stands for the two axes E and M.
+    """
 
     x: torch.Tensor  # [T, D]
     logits: torch.Tensor | None = None  # [T, global E]
@@ -163,26 +166,30 @@ class Batch(NamedTuple):
     weights: torch.Tensor | None = None  # [T, K]
     x_scale: torch.Tensor | None = None  # [T, groups] float32, if x is FP8
     padding_mask: torch.Tensor | None = None  # [T] bool
+    counts: torch.Tensor | None = None  # [E] int32
+
+    @property
+    def router_dtype(self) -> torch.dtype | None:
+        router = self.ids if self.logits is None else self.logits
+        return None if router is None else router.dtype
 
     @property
     def kind(self) -> Kind:
-        router = self.ids if self.logits is None else self.logits
-        assert router is not None
         weights = None if self.weights is None else self.weights.dtype
-        return Kind(router.dtype, weights, self.x_group, self.x_scale is not None)
+        return Kind(self.router_dtype, weights, self.x_group, self.x_scale is not None)
 
     @property
     def x_group(self) -> int:
         """The columns of an FP8 input that share one entry of `x_scale`, where 0 stands for all."""
         if self.x_scale is None:
             return 0
-        widths = {cdiv(self.x.shape[1], size): size for size in SCALE_BLOCK_SIZES} | {1: 0}
-        if self.x_scale.shape[1] not in widths:
+        widths = {cdiv(self.x.shape[-1], size): size for size in SCALE_BLOCK_SIZES} | {1: 0}
+        if self.x_scale.shape[-1] not in widths:
             raise ValueError(
                 "x_scale must have one scale for each row, or for each 32, 64 or 128 columns: "
                 f"{sorted(widths)} a row; got shape {list(self.x_scale.shape)}"
             )
-        return widths[self.x_scale.shape[1]]
+        return widths[self.x_scale.shape[-1]]
 
     def rows(self, index: slice | torch.Tensor) -> "Batch":
         """The batch of some of the tokens. A slice gives views."""
@@ -198,7 +205,12 @@ class Call(NamedTuple):
     workspace: torch.Tensor | None = None  # uint8
 
     def rows(self, index: slice | torch.Tensor) -> "Call":
-        return Call(self.parameters, self.batch.rows(index), self.out[index])
+        return self._replace(batch=self.batch.rows(index), out=self.out[index])
+
+    def pieces(self, tokens: int) -> list["Call"]:
+        """Calls of up to `tokens` tokens, to be served one after another in the same workspace."""
+        starts = range(0, len(self.out), tokens)
+        return [self] if len(starts) == 1 else [self.rows(slice(n, n + tokens)) for n in starts]
 
 
 def example_call(problem: Problem, parameters: Parameters, router_dtype: torch.dtype) -> Call:
@@ -214,3 +226,15 @@ def example_call(problem: Problem, parameters: Parameters, router_dtype: torch.d
         ids, weights = (zeros(problem.top_k, dtype) for dtype in (router_dtype, torch.float32))
         batch = batch._replace(ids=ids, weights=weights)
     return Call(parameters, batch, zeros(problem.hidden, problem.spec.out_dtype))
+
+
+def batched_example(problem: Problem, parameters: Parameters, x_scales: int = 0) -> Call:
+    """One uncounted row for each expert: in FP8 with `x_scales` scales, or else unquantised."""
+
+    def rows(columns: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(problem.experts, 1, columns, dtype=dtype, device=problem.device)
+
+    counts = torch.zeros(problem.experts, dtype=torch.int32, device=problem.device)
+    x = rows(problem.hidden, FP8 if x_scales else problem.spec.dtype)
+    batch = Batch(x, x_scale=rows(x_scales, torch.float32) if x_scales else None, counts=counts)
+    return Call(parameters, batch, rows(problem.hidden, problem.spec.out_dtype))

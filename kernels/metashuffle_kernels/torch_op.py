@@ -70,7 +70,7 @@ def _moe(
     shared = ExpertWeights(**records["shared"]) if records["shared"] else None
     parameters = Parameters(ExpertWeights(**records["weights"]), shared, **records["tables"])
     batch = Batch(**records["batch"])
-    prepared = prepare(Spec(*rules, **records["spec"]), parameters, batch.kind.router)
+    prepared = prepare(Spec(*rules, **records["spec"]), parameters, batch.router_dtype)
     return prepared.run(parameters, batch)
 
 

@@ -13,7 +13,16 @@ from offline_compile import compile_for
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import paths, tuning
-from metashuffle_kernels.problem import Parameters, Spec, describe, example_call
+from metashuffle_kernels.paths import batched
+from metashuffle_kernels.prepared import as_batched
+from metashuffle_kernels.problem import (
+    Call,
+    Parameters,
+    Spec,
+    batched_example,
+    describe,
+    example_call,
+)
 from metashuffle_kernels.stages.launch import check_chain
 from metashuffle_kernels.tuning.target import Target
 
@@ -23,11 +32,11 @@ TOP22, SITU = ms.Routing(22, "sqrtsoftplus", True), ms.Activation("situ", gate_c
 
 # Precision, routing, the router's dtype, experts, width, and options.
 LAYERS = [
-    ("nvfp4", ms.Routing(2), torch.int32, 8, 96, {"biased": True}),
+    ("nvfp4", ms.Routing(2), torch.int32, 8, 96, {"biased": True, "batched": True}),
     ("bf16", LLAMA4, torch.bfloat16, 16, 256, {}),
     ("fp16", ms.Routing(3), torch.float32, 60, 72, {"activation": ms.Activation("gelu", 7.0)}),
     ("fp8-channel", LLAMA4, torch.int64, 16, 256, {}),
-    ("fp8-block", ms.Routing(8, renormalize=True), torch.bfloat16, 128, 256, {}),
+    ("fp8-block", ms.Routing(8, renormalize=True), torch.bfloat16, 128, 256, {"batched": True}),
     ("fp8-block", DEEPSEEK, torch.float32, 160, 384, {"activation": RELU2, "biased": True}),
     ("fp8-block64", ms.Routing(2), torch.int32, 8, 192, {}),
     ("fp8-channel", LLAMA4, torch.int32, 8, 256, {"dtype": torch.float32}),
@@ -50,9 +59,26 @@ def launches(architecture, precision, routing, router_dtype, experts, width, opt
     problem = describe(spec, parameters)
     call = example_call(problem, parameters, router_dtype)
     calls = (call, call.rows(torch.zeros(48, dtype=torch.int64)))
+    target = Target(90 if architecture == 90 else 0, 132)
     for tokens in TOKENS:
-        choice = tuning.choose(problem, Target(90 if architecture == 90 else 0, 132), tokens)
+        choice = tuning.choose(problem, target, tokens)
         passes = [paths.forward(problem, choice, each) for each in calls]
+        check_chain(passes[0])
+        yield from zip(*passes, strict=True)
+    if "batched" in options:
+        yield from batched_launches(target, spec, parameters)
+
+
+def batched_launches(target, spec, parameters):
+    problem = describe(as_batched(spec, "triton"), parameters)
+    for x_scales in (0, 16) if problem.quantizes else (0,):
+        short = batched_example(problem, parameters, x_scales)
+        long = short.batch._replace(x=short.batch.x.repeat(1, 48, 1))
+        if x_scales:
+            long = long._replace(x_scale=long.x_scale.repeat(1, 48, 1))
+        calls = (short, Call(parameters, long, short.out.repeat(1, 48, 1)))
+        choice = tuning.choose_batched(problem, target, x_group=long.x_group)
+        passes = [batched.forward(problem, choice, each) for each in calls]
         check_chain(passes[0])
         yield from zip(*passes, strict=True)
 

@@ -64,7 +64,7 @@ BAD_VALUES = {
     "provider must be one of.*'cutlass'": lambda: moe(provider="cutlass"),
     r"shared_expert.w2 must have shape \[1, 64, F\]": lambda: moe(shared_expert=W),
     "4 tokens, over the limit of 3": lambda: call(randn(4, 64)),
-    "131073 tokens": lambda: moe(X[:1].expand(131073, 64)),
+    "1048577 tokens": lambda: moe(X[:1].expand(1048577, 64)),
     "out must be contiguous": lambda: call(out=randn(64, 3).T),
     "out overlaps x": lambda: call(BUFFER[:3], out=BUFFER[1:4]),
     "workspace overlaps out": lambda: call(out=BUFFER[:3], workspace=BUFFER),

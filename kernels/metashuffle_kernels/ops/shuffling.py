@@ -9,8 +9,8 @@ from metashuffle_kernels.limits import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
     MAX_EXPERTS,
-    MAX_TOKENS,
     MAX_TOP_K,
+    PIECE_TOKENS,
 )
 from metashuffle_kernels.options import Routing
 from metashuffle_kernels.reference import route
@@ -40,8 +40,8 @@ def index_shuffling(
     """
     check_tensor("routing_scores", routing_scores, ("T", "E"), FLOAT_DTYPES)
     tokens, experts = routing_scores.shape[0], int(routing_scores.shape[1])
-    if tokens > MAX_TOKENS:
-        raise ValueError(f"routing_scores has {tokens} tokens, over the limit of {MAX_TOKENS}")
+    if tokens > PIECE_TOKENS:
+        raise ValueError(f"routing_scores has {tokens} tokens, over the limit of {PIECE_TOKENS}")
     check_int("the number of experts in routing_scores", experts, 1, MAX_EXPERTS)
     check_int("top_k", top_k, 1, min(experts, MAX_TOP_K))
     start = 0 if expert_index_start is None else expert_index_start

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from metashuffle_kernels import tuning
-from metashuffle_kernels.limits import FP8, MAX_TOKENS
+from metashuffle_kernels.limits import FP8, PIECE_TOKENS
 from metashuffle_kernels.options import Routing
 from metashuffle_kernels.paths.scratch import Scratch
 from metashuffle_kernels.problem import Batch
@@ -28,7 +28,7 @@ def route(
         bias = None if bias is None else dense(bias)
         router = as_router(routing, experts, range(experts), batch, bias)
         # The blocks of a large batch serve a small one too, so one compiled kernel is enough.
-        how = tuning.choose_shuffling(MAX_TOKENS, experts, experts, routing.top_k)
+        how = tuning.choose_shuffling(PIECE_TOKENS, experts, experts, routing.top_k)
         launch.run([select(router, batch, routes, None, how)])
     return routes.ids, routes.weights
 

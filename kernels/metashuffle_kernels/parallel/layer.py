@@ -10,7 +10,7 @@ import torch.distributed as dist
 from metashuffle_kernels.checks import check_choice, check_int, check_tensor, check_type
 from metashuffle_kernels.inference import without_backward
 from metashuffle_kernels.layer import layer_dtype
-from metashuffle_kernels.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_TOKENS
+from metashuffle_kernels.limits import FLOAT_DTYPES, INDEX_DTYPES, PIECE_TOKENS
 from metashuffle_kernels.options import SWIGLU, Activation, Routing
 from metashuffle_kernels.parallel import pytorch
 from metashuffle_kernels.parallel.grid import Grid, agree, errors_shared
@@ -187,6 +187,6 @@ class ExpertParallelLayer:
 
 def _check_options(mode: str, max_tokens: int, timeout: float) -> None:
     check_choice("mode", mode, MODES)
-    check_int("max_tokens", max_tokens, 1, MAX_TOKENS)
+    check_int("max_tokens", max_tokens, 1, PIECE_TOKENS)
     if not (isinstance(timeout, (int, float)) and 0 < timeout < math.inf):
         raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")

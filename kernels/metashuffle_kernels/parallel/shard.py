@@ -10,7 +10,7 @@ import torch
 
 from metashuffle_kernels.checks import check_tensor
 from metashuffle_kernels.layer import BoundLayer
-from metashuffle_kernels.limits import FLOAT_DTYPES, MAX_TOKENS
+from metashuffle_kernels.limits import FLOAT_DTYPES, PIECE_TOKENS
 from metashuffle_kernels.options import check_routing
 from metashuffle_kernels.parallel import pytorch, wire
 from metashuffle_kernels.parallel.grid import Grid
@@ -37,7 +37,7 @@ class Shard:
         self._wire_dtype = format_of(weights).operand_dtype(spec.dtype)
         wire.check_row(self.hidden, self._wire_dtype)
 
-        most = min(spec.max_tokens * grid.local.size * grid.hosts.size, MAX_TOKENS)
+        most = min(spec.max_tokens * grid.local.size * grid.hosts.size, PIECE_TOKENS)
         scaled_already = replace(spec.routing, scaling_factor=1.0)
         routed = replace(spec, routing=scaled_already, max_tokens=most, partial=True)
         self._routed = BoundLayer(routed, Parameters(weights, expert_map=expert_map), torch.int32)
@@ -68,8 +68,8 @@ class Shard:
     def apply(self, rows: torch.Tensor) -> torch.Tensor:
         """For each row from the wire, the sum over its experts on this rank, [rows, D]."""
         out = rows.new_empty((len(rows), self.hidden), dtype=self.spec.wide_dtype)
-        for first in range(0, len(rows), MAX_TOKENS):
-            piece = slice(first, first + MAX_TOKENS)
+        for first in range(0, len(rows), PIECE_TOKENS):
+            piece = slice(first, first + PIECE_TOKENS)
             t = wire.unpack(rows[piece], self._wire_dtype, self.spec.routing.top_k)
             self._routed.experts(t.x, t.ids, t.weights, x_scale=t.x_scale, out=out[piece])
         return out

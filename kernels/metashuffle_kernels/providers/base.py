@@ -26,7 +26,7 @@ class Provider(ABC):
             self._warm.add(kind)
 
     def run(self, call: Call) -> None:
-        """Write every element of `call.out`. The batch has at least one token."""
+        """Write every row of `call.out`, or every counted one. It has at least one row."""
         self.warm_up(call)
         self._run(call)
 

@@ -17,11 +17,22 @@ class TorchProvider(Provider):
         """There is nothing to compile."""
 
     def _run(self, call: Call) -> None:
+        if call.batch.counts is not None:
+            return self._run_counted(call, call.batch.counts)
         # torch's products sum in an order that depends on their size.
-        step = 1 if self.problem.spec.batch_invariant else len(call.out)
+        step = 1 if self.problem.spec.batch_invariant else max(len(call.out), 1)
         with torch.autocast(call.out.device.type, enabled=False):
-            for first in range(0, len(call.out), step):
-                self._run_rows(call.rows(slice(first, first + step)))
+            for piece in call.pieces(step):
+                self._run_rows(piece)
+
+    def _run_counted(self, call: Call, counts: torch.Tensor) -> None:
+        """The batched layout's counted rows, as tokens of one route each."""
+        x, x_scale = call.batch.x, call.batch.x_scale
+        at = (torch.arange(x.shape[1], device=x.device) < counts[:, None]).nonzero(as_tuple=True)
+        ids, scales = at[0][:, None], None if x_scale is None else x_scale[at]
+        batch = Batch(x[at], None, ids, torch.ones_like(ids, dtype=torch.float32), scales)
+        self._run(counted := Call(call.parameters, batch, call.out.new_empty(batch.x.shape)))
+        call.out[at] = counted.out
 
     def _run_rows(self, call: Call) -> None:
         problem, spec, batch = self.problem, self.problem.spec, call.batch

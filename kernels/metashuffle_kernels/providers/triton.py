@@ -9,11 +9,12 @@ from triton.compiler import CompiledKernel
 
 from metashuffle_kernels import paths, tuning
 from metashuffle_kernels.limits import FP8
-from metashuffle_kernels.problem import Call, Problem
+from metashuffle_kernels.paths import batched
+from metashuffle_kernels.problem import Call, Problem, batched_example
 from metashuffle_kernels.providers.base import Provider
 from metashuffle_kernels.stages import launch
 from metashuffle_kernels.stages.operands import tma_can_read
-from metashuffle_kernels.tuning.choice import Choice
+from metashuffle_kernels.tuning.choice import Choice, Sorted
 from metashuffle_kernels.tuning.target import capability, target_of
 
 
@@ -28,6 +29,7 @@ class PortableProvider(Provider):
         self._regular = False
         self._kernels: dict[Hashable, list[CompiledKernel]] = {}
         self._choice = cache(self._choose)
+        self._batched_choice = cache(self._choose_batched)
         self._workspace_bytes = cache(self._largest_workspace)
 
     @classmethod
@@ -39,27 +41,42 @@ class PortableProvider(Provider):
         self._regular = all(w.is_contiguous() and tma_can_read(w) for w in matrices)
         if launch.INTERPRETED:
             return
-        # T is no part of a compiled kernel, so one padding row takes each choice everywhere.
-        out, chained = torch.empty_like(example.out[:1]), self._target.chained
+        routed, chained = example.batch.counts is None, self._target.chained
+        chains = self._routed_chains(example) if routed else [self._batched_chain(example)]
+        with torch.cuda.device_of(example.out):
+            launch.compile_all([step for chain in chains for step in chain], chained)
+            for chain in chains:
+                launch.run(chain, chained)
+
+    def _routed_chains(self, example: Call) -> list[list[launch.Launch]]:
+        """T is no part of a compiled kernel, so one padding row takes each choice everywhere."""
+        out = torch.empty_like(example.out[:1])
         mask = torch.ones(1, dtype=torch.bool, device=out.device)
         batch = example.batch.rows(slice(1))._replace(padding_mask=mask)
         call, most = Call(example.parameters, batch, out), self.problem.spec.max_tokens
         made = (self._choice(tokens, batch.x_group) for tokens in tuning.buckets(most))
-        chains = [paths.forward(self.problem, choice, call) for choice in dict.fromkeys(made)]
-        with torch.cuda.device_of(out):
-            launch.compile_all([step for chain in chains for step in chain], chained)
-            for chain in chains:
-                launch.run(chain, chained)
+        return [paths.forward(self.problem, choice, call) for choice in dict.fromkeys(made)]
+
+    def _batched_chain(self, example: Call) -> list[launch.Launch]:
+        """Nor is M, so one uncounted row for each expert does."""
+        x_scales = 0 if example.batch.x_scale is None else example.batch.x_scale.shape[2]
+        call = batched_example(self.problem, example.parameters, x_scales)
+        return batched.forward(self.problem, self._batched_choice(call.batch.x_group), call)
 
     def workspace_bytes(self, tokens: int) -> int:
         return self._workspace_bytes(tokens)
 
     def _run(self, call: Call) -> None:
         kind, chained = call.batch.kind, self._target.chained
-        choice = self._choice(tuning.bucket(len(call.out)), kind.x_group)
-        with torch.cuda.device_of(call.out):  # Triton launches on the current device
+        choice: Choice
+        if call.batch.counts is None:
+            choice = self._choice(tuning.bucket(len(call.out)), kind.x_group)
             launches = paths.forward(self.problem, choice, call)
-            # Triton specialises on nothing else: not on T, and inputs reach it in one layout.
+        else:
+            choice = self._batched_choice(kind.x_group)
+            launches = batched.forward(self.problem, choice, call)
+        with torch.cuda.device_of(call.out):  # Triton launches on the current device
+            # Triton specialises on nothing else: not on T or M, and inputs reach it in one layout.
             if (kernels := self._kernels.get((choice, kind))) and not launch.INTERPRETED:
                 launch.run_again(launches, kernels, chained)
             else:
@@ -67,6 +84,9 @@ class PortableProvider(Provider):
 
     def _choose(self, tokens: int, x_group: int) -> Choice:
         return tuning.choose(self.problem, self._target, tokens, self._regular, x_group)
+
+    def _choose_batched(self, x_group: int) -> Sorted:
+        return tuning.choose_batched(self.problem, self._target, self._regular, x_group)
 
     def _largest_workspace(self, tokens: int) -> int:
         """A smaller batch can need more, under another choice, so take the most of any."""

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from metashuffle_kernels.limits import MAX_TOKENS, SCALED_RANGE
+from metashuffle_kernels.limits import PIECE_TOKENS, SCALED_RANGE
 from metashuffle_kernels.problem import Problem
 from metashuffle_kernels.sizes import cdiv, ceil_pow2
 from metashuffle_kernels.tuning.choice import Choice, Direct, GemmShape, Load, Shuffling, Sorted
@@ -17,7 +17,10 @@ from metashuffle_kernels.tuning.force import Force
 from metashuffle_kernels.tuning.target import Target
 
 # 1, 2, 3, 4, 6, 8, 12, …
-BUCKETS = sorted({n << s for n in (1, 3) for s in range(18) if n << s <= MAX_TOKENS})
+BUCKETS = sorted({n << s for n in (1, 3) for s in range(18) if n << s <= PIECE_TOKENS})
+# The rows of an expert that the batched layout is tiled for. Hopper then takes tall tiles, whose
+# kernels skip most of the rows that one lacks; short tiles would read a busy expert many times.
+_BATCHED_ROWS = 48
 
 
 def bucket(tokens: int) -> int:
@@ -25,7 +28,7 @@ def bucket(tokens: int) -> int:
 
 
 def buckets(tokens: int) -> list[int]:
-    """Those of every batch of up to `tokens` tokens."""
+    """Those of every batch of up to `tokens` tokens, or of its pieces."""
     return BUCKETS[: bisect_left(BUCKETS, tokens) + 1]
 
 
@@ -35,7 +38,7 @@ def choose(
     """`regular` is that of `GemmShape`. What `problem.spec.force` names is not chosen."""
     rules, force, actual = target.rules, Force(problem.spec.force), _load(problem, tokens)
     if problem.spec.batch_invariant:
-        tokens = MAX_TOKENS  # every batch gets the arithmetic of the largest
+        tokens = PIECE_TOKENS  # every batch gets the arithmetic of the largest
     load, path = _load(problem, tokens), force.take("path", "")
     unpacks = _can_unpack(problem, target, regular)
     packs = unpacks and problem.format.scales_fit(problem.spec.dtype)
@@ -81,6 +84,17 @@ def choose(
     force.check_used(path := "pipelined" if up.pipelined else "grouped")
     how = choose_shuffling(tokens, problem.global_experts, problem.experts, problem.top_k)
     return Sorted(path, how, block_m, up, down, spread)
+
+
+def choose_batched(
+    problem: Problem, target: Target, regular: bool = True, x_group: int = 0
+) -> Sorted:
+    """One choice for every M, which says nothing of the counts. `problem` has K = 1."""
+    x_group *= problem.quantizes  # other weights get rows without scales
+    choice = choose(problem, target, _BATCHED_ROWS * problem.experts, regular, x_group)
+    if isinstance(choice, Direct) or choice.spread or choice.fp8:
+        raise ValueError("the batched layout has no few_tokens path, spread or fp8 to force")
+    return choice
 
 
 def _can_unpack(problem: Problem, target: Target, regular: bool) -> bool:

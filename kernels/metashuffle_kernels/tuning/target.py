@@ -27,6 +27,10 @@ def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
 
 
+def has_fp8(device: torch.device) -> bool:
+    return device.type != "cuda" or capability(device) >= (8, 9)
+
+
 @cache
 def target_of(device: torch.device, tuned: bool = True) -> Target:
     if device.type != "cuda":

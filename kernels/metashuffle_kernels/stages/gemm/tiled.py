@@ -18,6 +18,8 @@ from metashuffle_kernels.stages.route.groups import Groups, find_work
 from metashuffle_kernels.stages.route.plan import Work, load_work
 from metashuffle_kernels.tuning.choice import Tiling
 
+_LOOPING_BLOCKS = 2048  # several waves, which even out the work; those that find none end at once
+
 
 class _Tile(NamedTuple):
     N: tl.constexpr
@@ -45,6 +47,13 @@ def tiled_gemm(g: Gemm, tiling: Tiling, groups: Groups | None = None) -> Launch:
     return Launch(_grouped_gemm_kernel, grid, args, g.out, tiling.warps, tiling.stages)
 
 
+def looping_gemm(g: Gemm, tiling: Tiling) -> Launch:
+    """For a plan that has room for far more tiles than it holds: blocks take them in turn."""
+    each = tiled_gemm(g, tiling)
+    grid = (min(*each.grid, _LOOPING_BLOCKS),)
+    return each._replace(kernel=_looping_gemm_kernel, grid=grid, args=each.args[:4])
+
+
 @triton.jit(do_not_specialize=["all_rows"])
 def _grouped_gemm_kernel(
     g: Gemm,
@@ -65,6 +74,30 @@ def _grouped_gemm_kernel(
         work = find_work(groups, all_rows, nth, COLUMN_TILES, tile.BAND, g.plan.BLOCK_M)
     if work.rows == 0:
         return
+    _compute(g, a_map, w_map, tile, work)
+
+
+@triton.jit
+def _looping_gemm_kernel(
+    g: Gemm,
+    a_map: tl.tensor_descriptor,
+    w_map: tl.tensor_descriptor,
+    tile: _Tile,
+    CHAINED: tl.constexpr,
+) -> None:
+    wait_for_previous(CHAINED)
+    release_next(CHAINED)
+    COLUMN_TILES: tl.constexpr = (g.w.CHANNELS + tile.N - 1) // tile.N
+    nth, tile_count = tl.program_id(0), tl.load(g.plan.counters)
+    while nth < tile_count * COLUMN_TILES:
+        _compute(g, a_map, w_map, tile, load_work(g.plan, nth, tile_count, COLUMN_TILES, tile.BAND))
+        nth += tl.num_programs(0)
+
+
+@triton.jit
+def _compute(
+    g: Gemm, a_map: tl.tensor_descriptor, w_map: tl.tensor_descriptor, tile: _Tile, work: Work
+) -> None:
     lane, column = tl.arange(0, g.plan.BLOCK_M), work.column_tile * tile.N
     columns = column + tl.arange(0, tile.N)
     source, at = source_rows(g, work, lane), outputs(g, work, lane)
