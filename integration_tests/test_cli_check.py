@@ -119,10 +119,11 @@ BLOCKED = {
     ),
     "options": (
         KIMI | INT4,
-        "--engine sglang --tp 3 --lora --all2all deepep",
-        ["LoRA", "deepep", "expert width", "attention heads"],
-        "sglang --tp 4",
+        "--engine sglang --tp 3 --lora --all2all mooncake",
+        ["mooncake", "expert width", "attention heads"],
+        "sglang --tp 4 --lora",
     ),
+    "not-over-deepep": (GPT_OSS, "--engine sglang --all2all deepep", ["over DeepEP"], "--tp 1"),
     "gpt-oss": (GPT_OSS | INT4, "", ["as INT4"], "BF16.*--tp 1"),
     "one-engine": (QWEN3 | {"model_type": "afmoe"}, "--engine sglang", ["past"], "vllm --tp 1"),
     "no-fix": (

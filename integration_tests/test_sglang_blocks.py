@@ -293,8 +293,7 @@ def test_a_model_that_calls_sglangs_kernel_itself_is_refused(tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"enable_lora": True},
-        {"moe_a2a_backend": "deepep"},
+        {"moe_a2a_backend": "mooncake"},
         {"enable_nvidia_megakernel": True},
         {"cpu_offload_gb": 1},
         {"dwdp_size": 2},

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 
@@ -14,8 +15,11 @@ def run(script: str, folder: Path, environment: dict[str, str], timeout: float) 
             with open(folder / f"{rank}.log", "w") as log:
                 command = [sys.executable, script, str(folder), str(rank)]
                 ranks.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
-        for process in ranks:
-            process.wait(timeout=timeout)
+        # A rank whose peer has failed would wait for it.
+        deadline = time.monotonic() + timeout
+        while None in (codes := [process.poll() for process in ranks]) and not any(codes):
+            assert time.monotonic() < deadline, f"the ranks did not end in {timeout} s"
+            time.sleep(0.2)
     finally:
         for process in ranks:
             process.kill()

@@ -63,10 +63,8 @@ def _near(deployment: Deployment) -> Iterator[Deployment]:
     count = max(deployment.tp, deployment.ep)
     counts = sorted((count, *_RANK_COUNTS), key=lambda other: abs(math.log2(other / count)))
     layouts = [(deployment.tp, deployment.ep), *((n, ep) for n in counts for ep in (1, n))]
-    for (tp, ep), lora, all2all in product(
-        layouts, (deployment.lora, False), (deployment.all2all, None)
-    ):
-        yield Deployment(deployment.engine, tp, ep, all2all, lora)
+    for (tp, ep), all2all in product(layouts, (deployment.all2all, None)):
+        yield deployment._replace(tp=tp, ep=ep, all2all=all2all)
 
 
 def _model_refusals(model: ModelExperts, engine: Engine) -> Iterator[str]:
@@ -77,12 +75,12 @@ def _model_refusals(model: ModelExperts, engine: Engine) -> Iterator[str]:
 
 def _option_refusals(model: ModelExperts, deployment: Deployment) -> Iterator[str]:
     adapter, backend = _ADAPTERS[deployment.engine], deployment.all2all
-    if deployment.lora and not adapter.LORA:
-        yield "LoRA on experts is not supported"
     if backend not in (None, *adapter.ALL_TO_ALL):
-        yield f"the all-to-all backend {backend} is none of {', '.join(adapter.ALL_TO_ALL)}"
+        yield f"the all-to-all backend {backend} is not among: {', '.join(adapter.ALL_TO_ALL)}"
     elif backend in adapter.ALL_TO_ALL[1:] and model.experts % deployment.ep:
         yield f"{backend} cannot split {model.experts} experts evenly over {deployment.ep} ranks"
+    if backend == "deepep" and deployment.engine == SGLANG:
+        yield from filter(None, [of_sglang.deepep_refusal(model.model_type)])
 
 
 def _layer_refusals(model: ModelExperts, engine: Engine, device: torch.device) -> Iterator[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import sglang
+from sglang.srt.arg_groups.lora_hook import _targets_routed_experts
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.configs.model_config import ModelConfig
@@ -22,13 +23,12 @@ BYPASSING_MODELS = ("beam", "inkling")
 
 # Options under which SGLang runs experts past its MoE layer, or moves their weights between calls.
 _UNSUPPORTED = {
-    "enable_lora": "LoRA",
-    "lora_paths": "LoRA",
     "enable_nvidia_megakernel": "a megakernel",
     "enable_paged_experts": "paging of experts",
     "kt_weight_path": "KTransformers",
     "cpu_offload_gb": "weight offloading",
     "elastic_ep_backend": "elastic expert parallelism",
+    "enable_waterfill": "balancing the shared expert over ranks",
 }
 
 
@@ -44,11 +44,14 @@ def accept(server_args: Any) -> None:
 
 def check_model(server_args: Any, adjust_to_model: Callable[[Any], None]) -> None:
     """Other formats need a runner that SGLang picks only under `auto`, so they are judged here."""
-    model = model_config_of(server_args)
-    if reason := _model_refusal(model):
+    model, options = model_config_of(server_args), resolved_view(server_args)
+    if reason := _model_refusal(model, options) or _lora_refusal(options):
         _decline(server_args, reason)
         adjust_to_model(server_args)
-    elif model.quantization == "modelopt_mixed":  # Models insist on Marlin for weight-only NVFP4.
+        return
+    if _has_lora(options):  # Among the routed experts, the shared one would miss its adapters.
+        declare_resolution(server_args, NAME, disable_shared_experts_fusion=True)
+    if model.quantization == "modelopt_mixed":  # Models insist on Marlin for weight-only NVFP4.
         declare_resolution(server_args, NAME, **{TARGET: "marlin"})
         adjust_to_model(server_args)
         declare_resolution(server_args, NAME, **{TARGET: "triton"})
@@ -56,20 +59,40 @@ def check_model(server_args: Any, adjust_to_model: Callable[[Any], None]) -> Non
         adjust_to_model(server_args)
 
 
-def _model_refusal(model: ModelConfig) -> str | None:
+def _model_refusal(model: ModelConfig, options: Any) -> str | None:
     if (architecture := model.hf_config.architectures[0]).lower().startswith(BYPASSING_MODELS):
         return f"{architecture} can run its experts on a kernel of its own"
     if (name := model.quantization) not in formats.QUANTIZATIONS:
         return f"its weights are in the format {name}, and not in one of ours ({formats.NAMES})"
+    if options.moe_a2a_backend == "deepep" and (
+        reason := formats.deepep_refusal(model.hf_text_config.model_type)
+    ):
+        return f"{reason}; {formats.NO_ALL_TO_ALL}"
+    return None
+
+
+def _has_lora(options: Any) -> bool:
+    return bool(options.lora_paths if options.enable_lora is None else options.enable_lora)
+
+
+def _lora_refusal(options: Any) -> str | None:
+    if not _has_lora(options):
+        return None
+    if options.enforce_shared_experts_fusion:
+        return "LoRA cannot reach a fused shared expert; drop --enforce-shared-experts-fusion"
+    # Once such an adapter comes, it is too late to fall back.
+    if settings.fallback_to_engine() and _targets_routed_experts(options):
+        return "LoRA on routed experts is not supported, and its target modules allow that"
     return None
 
 
 def check_draft(server_args: Any) -> None:
     """A speculative draft has an all-to-all backend and a format of its own."""
     options = resolved_view(server_args)
-    if (backend := options.speculative_moe_a2a_backend) not in (None, "none"):
+    backend = options.speculative_moe_a2a_backend
+    if backend not in (None, "none", options.moe_a2a_backend):
         reason = (
-            f"the all-to-all backend {backend} is not supported; drop "
+            f"an all-to-all backend of its own, {backend}, is not supported; drop "
             "--speculative-moe-a2a-backend, or pass --speculative-moe-runner-backend auto"
         )
         refuse_or_fall_back("the draft model", reason, engine="SGLang")
@@ -97,7 +120,7 @@ def refusal(options: Any) -> str | None:
     if options.moe_a2a_backend not in (None, *formats.ALL_TO_ALL):
         return (
             f"the all-to-all backend {options.moe_a2a_backend} is not supported; "
-            "drop --moe-a2a-backend, since --ep-size works without it"
+            f"use deepep, or {formats.NO_ALL_TO_ALL}"
         )
     for option, feature in _UNSUPPORTED.items():
         if getattr(options, option):

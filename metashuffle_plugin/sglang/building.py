@@ -6,7 +6,7 @@ from typing import Any
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 
 from metashuffle_plugin.hosts.fallback import refuse_or_fall_back
-from metashuffle_plugin.sglang import formats, loaders, methods, translation
+from metashuffle_plugin.sglang import deepep, formats, loaders, methods, translation
 from metashuffle_plugin.sglang.experts import Experts
 from metashuffle_plugin.sglang.loaders import Part
 from metashuffle_plugin.sglang.repacking import Repacked
@@ -27,7 +27,7 @@ def build(initialize: Callable[..., None], layer: FusedMoE, *args: Any, **kwargs
     except _RefusedError as error:
         reason = str(error)
     refuse_or_fall_back(translation.name(layer), reason, engine="SGLang")
-    found = formats.find(layer)
+    found = None if deepep.dispatches(layer) else formats.find(layer)
     with methods.under_runner(found[1].runner if found else "auto"):
         initialize(layer, *args, **kwargs)
     layer.metashuffle = None

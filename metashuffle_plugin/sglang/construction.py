@@ -10,7 +10,7 @@ from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
 from sglang.srt.runtime_context import get_parallel
 
 from metashuffle_plugin.hosts.fallback import UnsupportedError, refuse_or_fall_back
-from metashuffle_plugin.sglang import routing, translation
+from metashuffle_plugin.sglang import deepep, routing, translation
 from metashuffle_plugin.sglang.experts import Experts
 from metashuffle_plugin.sglang.repacking import Repacked
 
@@ -63,9 +63,13 @@ def _finish_layer(block: Any, layer: FusedMoE) -> bool:
         _leave(layer, f"{type(block).__name__} has put a kernel of its own in our place")
         return False
 
-    # We apply the scaling factor, as SGLang's CUDA runner does. Elsewhere the block would, again.
     scaled = layer.moe_runner_config.routed_scaling_factor is not None
-    if scaled and not next(layer.parameters()).is_cuda and hasattr(block, "routed_scaling_factor"):
+    if deepep.dispatches(layer):
+        deepep.attach(layer)
+    elif (
+        scaled and not next(layer.parameters()).is_cuda and hasattr(block, "routed_scaling_factor")
+    ):
+        # We apply it, as SGLang's CUDA runner does. Elsewhere the block would, again.
         block.routed_scaling_factor = 1.0
     router = routing.from_logits(block, layer)
     layer.metashuffle.warm_up(router or routing.given_ids(layer))
@@ -76,7 +80,8 @@ def _finish_layer(block: Any, layer: FusedMoE) -> bool:
 
 def _leave(layer: FusedMoE, reason: str) -> None:
     name = translation.name(layer)
-    if isinstance(layer.quant_method, Repacked):  # None of SGLang's kernels reads these weights.
+    # SGLang's `triton` runner reads neither these weights nor DeepEP's rows.
+    if isinstance(layer.quant_method, Repacked) or deepep.dispatches(layer):
         message = f"MetaShuffle cannot serve {name}: {reason}. Select another MoE backend."
         raise UnsupportedError(message)
     refuse_or_fall_back(name, reason, engine="SGLang")

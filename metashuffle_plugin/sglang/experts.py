@@ -6,13 +6,22 @@ import torch
 from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
 from sglang.srt.layers.dp_attention import is_allocation_symmetric
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
-from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput, StandardDispatchOutput
+from sglang.srt.layers.moe.token_dispatcher import (
+    CombineInput,
+    DeepEPLLCombineInput,
+    DeepEPLLDispatchOutput,
+    DeepEPNormalCombineInput,
+    DeepEPNormalDispatchOutput,
+    DispatchOutput,
+    StandardCombineInput,
+    StandardDispatchOutput,
+)
 from sglang.srt.layers.moe.topk import BypassedTopKOutput
 from sglang.srt.runtime_context import get_parallel
 
 import metashuffle_kernels as ms
 from metashuffle_plugin.hosts.preparation import LayerCache, pieces, warm_up_for_fp8_rows
-from metashuffle_plugin.sglang import routing, translation
+from metashuffle_plugin.sglang import deepep, routing, translation
 
 # The columns that share a scale, in rows that SGLang quantises.
 _FP8_GROUP = 128
@@ -46,9 +55,32 @@ class Experts:
             row = owner.w2_weight.new_zeros((1, columns), dtype=router.dtype)
             warm_up_for_fp8_rows(layer, row, owner.hidden_size, _FP8_GROUP)
 
-    def apply(
-        self, layer: FusedMoE, dispatch_output: StandardDispatchOutput
-    ) -> StandardCombineInput:
+    def apply(self, layer: FusedMoE, dispatch_output: DispatchOutput) -> CombineInput:
+        """Nothing is kept between calls, so that two micro-batches can be in flight."""
+        if dispatch_output.format.is_deepep_ll():
+            return self._low_latency(dispatch_output)
+        if dispatch_output.format.is_deepep_normal():
+            return self._normal(dispatch_output)
+        return self._standard(dispatch_output)
+
+    def _low_latency(self, received: DeepEPLLDispatchOutput) -> DeepEPLLCombineInput:
+        """Rows come by expert. The routes are those of this rank's own tokens, for combining."""
+        x, scale = received.hidden_states, received.hidden_states_scale
+        out = self._layer().batched(x, received.masked_m, x_scale=scale)
+        return DeepEPLLCombineInput(out, received.topk_ids, received.topk_weights)
+
+    def _normal(self, received: DeepEPNormalDispatchOutput) -> DeepEPNormalCombineInput:
+        """Each token comes once, with local ids and -1. Combining applies no weights."""
+        x, ids, weights = received.hidden_states, received.topk_ids, received.topk_weights
+        out = x.new_empty(x.shape, dtype=self._owner.params_dtype)
+        rows = {"x": x, "topk_ids": ids, "topk_weights": weights, "out": out}
+        if received.hidden_states_scale is not None:
+            rows.update(x_scale=received.hidden_states_scale)
+        for piece in pieces(**rows):
+            self._layer().experts(**piece)
+        return DeepEPNormalCombineInput(out, ids, weights)
+
+    def _standard(self, dispatch_output: StandardDispatchOutput) -> StandardCombineInput:
         x, routes = dispatch_output.hidden_states, dispatch_output.topk_output
         # Never in place: Llama 4's shared expert is reading `x` on another stream.
         with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
@@ -86,4 +118,5 @@ class Experts:
             activation=translation.activation(self._owner),
             correction_bias=self._router.correction_bias,
             batch_invariant=translation.batch_invariant(),
+            batched=deepep.low_latency(self._owner),
         )

@@ -12,8 +12,21 @@ from metashuffle_plugin.layouts import TRANSPOSED, Layout
 from metashuffle_plugin.sglang import loaders
 from metashuffle_plugin.sglang.loaders import Loader, Part
 
-ALL_TO_ALL = ("none",)
-LORA = False
+ALL_TO_ALL = ("none", "deepep")
+NO_ALL_TO_ALL = "drop --moe-a2a-backend, since --ep-size works without it"
+
+# Types whose code in SGLang we have read for DeepEP. Some others have no path for it, or lose their
+# scaling factor there: they leave it to the runner, and no runner applies it to DeepEP's rows.
+_DEEPEP_MODELS = """deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 deepseek_v41 kimi_k2 glm4_moe
+    glm4_moe_lite glm4v_moe glm5_next glm_moe_dsa qwen2_moe qwen3_moe qwen3_next qwen3_5_moe
+    qwen3_vl_moe qwen4_exp mimo_v2 mimo_v2_flash minimax_m2 minimax_m3 minimax_m3_vl step3p5"""
+
+
+def deepep_refusal(model_type: str) -> str | None:
+    """`model_type` is that of a model's language part."""
+    if model_type.removesuffix("_text") in _DEEPEP_MODELS.split():
+        return None
+    return f"we do not serve {model_type} over DeepEP"
 
 
 def find(layer: Any) -> tuple[Format, Loader] | None:

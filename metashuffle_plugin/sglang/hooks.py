@@ -22,6 +22,13 @@ from metashuffle_plugin.sglang.selection import (
 
 # Either of the first two guards alone puts every layer on our experts, or refuses it.
 _guard = functools.partial(guard, SGLANG)
+# SGLang's module and method, and the function of our `lora` that runs around it.
+_LORA_HOOKS = (
+    ("lora_manager", "LoRAManager.init_lora_modules", "wrap_modules"),
+    ("lora_manager", "LoRAManager.validate_new_adapter", "check_config"),
+    ("lora", "LoRAAdapter._process_weight", "check_tensor"),
+    ("mem_pool", "LoRAMemoryPool.init_buffers", "allocate"),
+)
 
 
 @functools.cache
@@ -38,6 +45,8 @@ def register() -> None:
     _guard("sglang.srt.model_executor.model_runner", "ModelRunner.load_model", _finish_models)
     fp8 = "sglang.srt.layers.quantization.fp8"
     _guard(fp8, "Fp8MoEMethod._tp_weight_block_sizes", _refine_blocks_alike)
+    for module, path, hook in _LORA_HOOKS:
+        _guard(f"sglang.srt.lora.{module}", path, functools.partial(_beside_lora, hook))
     add_moe_runner_backend_choices([NAME])
 
 
@@ -84,6 +93,14 @@ def _refine_blocks_alike(block_sizes: Any, method: Any, *args: Any, **kwargs: An
     if down is not None and selected(draft=getattr(kwargs.get("layer"), "is_draft", False)):
         up = down = [up[0], down[1]]
     return up, down
+
+
+def _beside_lora(hook: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+    if not selected(draft=False):  # A draft runs without adapters.
+        return original(*args, **kwargs)
+    from metashuffle_plugin.sglang import lora
+
+    return getattr(lora, hook)(original, *args, **kwargs)
 
 
 def _finish_models(load_model: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:

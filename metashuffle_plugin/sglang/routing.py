@@ -13,7 +13,7 @@ from sglang.srt.runtime_context import get_parallel, get_server_args
 
 import metashuffle_kernels as ms
 from metashuffle_plugin.hosts.fields import has_values
-from metashuffle_plugin.sglang import fields
+from metashuffle_plugin.sglang import deepep, fields
 
 
 class Router(NamedTuple):
@@ -25,6 +25,8 @@ class Router(NamedTuple):
 
 
 def given_ids(layer: FusedMoE) -> Router:
+    if deepep.dispatches(layer):  # The model then applies the scaling factor, after combining.
+        return Router(ms.Routing(layer.top_k), torch.int64)
     config = layer.moe_runner_config
     rule = ms.Routing(
         layer.top_k,
@@ -40,7 +42,7 @@ def from_logits(block: Any, layer: FusedMoE) -> Router | None:
     Models borrow each other's blocks and change the router, so its config has the last word.
     """
     translate = _BLOCKS.get(f"{type(block).__module__}.{type(block).__name__}")
-    if translate is None or type(block.topk) is not TopK or _needs_sglang_router():
+    if translate is None or type(block.topk) is not TopK or _needs_sglang_router(layer):
         return None
     config = block.topk.topk_config
     parts = ((fields.ROUTING, config), (fields.SHARED_ROUTES, config.shared_experts))
@@ -94,7 +96,7 @@ _BLOCKS = {
 }
 
 
-def _needs_sglang_router() -> bool:
+def _needs_sglang_router(layer: FusedMoE) -> bool:
     """Whether SGLang's router has more to do than to pick experts.
 
     It also maps ids to ranks and replicas, marks padding, records or replaces the ids, and sends
@@ -103,6 +105,7 @@ def _needs_sglang_router() -> bool:
     options, parallel = resolved_view(get_server_args()), get_parallel()
     return bool(
         max(parallel.moe_ep_size, parallel.attn_dp_size) > 1
+        or deepep.dispatches(layer)
         or parallel.enable_prefill_cp
         or is_expert_remapping_enabled()
         or options.ep_dispatch_algorithm

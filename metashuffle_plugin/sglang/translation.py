@@ -10,7 +10,7 @@ import metashuffle_kernels as ms
 from metashuffle_kernels import support
 from metashuffle_kernels.formats import find as find_format
 from metashuffle_plugin.hosts.table import Format
-from metashuffle_plugin.sglang import arguments, fields, formats, loaders
+from metashuffle_plugin.sglang import arguments, deepep, fields, formats, loaders
 from metashuffle_plugin.sglang.loaders import Loader
 from metashuffle_plugin.sglang.repacking import Repacked
 
@@ -27,6 +27,7 @@ def refusal(layer: FusedMoE) -> str | None:
         arguments.refusal(resolved_view(get_server_args()))
         or _method_refusal(layer)
         or _option_refusal(layer)
+        or deepep.refusal(layer)
         or _group_refusal(layer)
         or _kernels_refusal(layer)
     )
@@ -118,7 +119,7 @@ def _kernels_refusal(layer: FusedMoE, block_shape: tuple[int, int] | None = None
 
 
 def _method_refusal(layer: FusedMoE) -> str | None:
-    if type(layer) is not FusedMoE:
+    if type(layer) is not FusedMoE and not deepep.dispatches(layer):
         return f"the model runs its experts through its own {type(layer).__name__}"
     if (found := formats.find(layer)) is None:
         method = type(loaders.method(layer)).__name__
@@ -197,6 +198,8 @@ def activation(layer: FusedMoE) -> ms.Activation:
 
 def may_get_fp8_rows(layer: FusedMoE) -> bool:
     """Whether the model may quantise the experts' input itself, once or to send it as FP8."""
+    if deepep.dispatches(layer):
+        return deepep.sends_fp8(layer)
     asked = envs.SGLANG_OPT_MOE_QUANT_ONCE.get() or get_parallel().enable_prefill_cp
     return bool(asked) and loaders.block_shape(layer) is not None
 

@@ -15,8 +15,8 @@ from metashuffle_kernels import formats as kernel_formats
 from metashuffle_kernels import support
 from metashuffle_plugin.hosts.fallback import UnsupportedError
 from metashuffle_plugin.hosts.table import Format
-from metashuffle_plugin.vllm import fields, formats, ranks, translation
-from metashuffle_plugin.vllm.formats import LORA, NAMES, TABLE
+from metashuffle_plugin.vllm import fields, formats, lora, ranks, translation
+from metashuffle_plugin.vllm.formats import NAMES, TABLE
 from metashuffle_plugin.vllm.sources import Stored
 
 logger = init_logger(__name__)
@@ -77,6 +77,7 @@ def _admit(layer: RoutedExperts, **weights: Any) -> None:
     activation = translation.activation(config)
     _refuse_if(
         _option_refusal(layer)
+        or lora.refusal(layer.layer_name)
         or ranks.refusal(config)
         or support.refusal(
             experts=config.num_experts,
@@ -94,8 +95,6 @@ def _admit(layer: RoutedExperts, **weights: Any) -> None:
 
 
 def _option_refusal(layer: RoutedExperts) -> str | None:
-    if layer.moe_config.is_lora_enabled and not LORA:
-        return "LoRA on experts is not supported; drop --enable-lora"
     if layer.expert_map_manager.num_fused_shared_experts:
         return "shared experts fused into the routed ones are not supported"
     # It builds experts without showing them the layer and its weights.

@@ -22,7 +22,11 @@ from metashuffle_plugin.vllm import (
     sources,
     translation,
 )
-from metashuffle_plugin.vllm.experts import MetaShuffleExperts, MetaShuffleRoutedExperts
+from metashuffle_plugin.vllm.experts import (
+    MetaShuffleBatchedExperts,
+    MetaShuffleExperts,
+    MetaShuffleRoutedExperts,
+)
 
 
 def build_layer(
@@ -34,7 +38,8 @@ def build_layer(
 ) -> None:
     """Run `initialize`, which is vLLM's constructor for `layer`, with our experts on offer."""
     before = [(target, dict(vars(target))) for target in (layer, config)]
-    reason = _initialize_with_our_experts(layer, initialize, quantized)
+    config.is_lora_enabled = False  # Adapters reach all but the experts: see `lora.py`.
+    reason = _initialize_with_our_experts(layer, config, initialize, quantized)
     if reason is None:
         return
     refuse_or_fall_back(name, reason, engine="vLLM")
@@ -54,11 +59,13 @@ def take_over_routing(layer: RoutedExperts, router: object) -> None:
 
 
 def _initialize_with_our_experts(
-    layer: RoutedExperts, initialize: Callable[[], None], quantized: bool
+    layer: RoutedExperts, config: FusedMoEConfig, initialize: Callable[[], None], quantized: bool
 ) -> str | None:
     """Return None if the layer now runs on our experts, or else the reason why it does not."""
     if reason := oracles.changed_internal(quantized):
         return reason
+    batched = config.use_batched_activation_format
+    experts = MetaShuffleBatchedExperts if batched else MetaShuffleExperts
 
     def admit(weight_key: QuantKey | None, activation_key: QuantKey | None) -> None:
         layer.metashuffle_format = admission.by_keys(layer, weight_key, activation_key)
@@ -67,12 +74,12 @@ def _initialize_with_our_experts(
         method = type(layer)._get_quant_method(layer, *args)
         if stored := _to_decode(method):
             layer.metashuffle_format = admission.as_stored(layer, stored)
-            decoding.adopt(method, stored, MetaShuffleExperts)
+            decoding.adopt(method, stored, experts)
         return method
 
     try:
         with (
-            oracles.redirect(MetaShuffleExperts, admit, quantized),
+            oracles.redirect(experts, admit, quantized),
             patch.object(layer, "_get_quant_method", get_method),
         ):
             initialize()
@@ -90,7 +97,7 @@ def _initialize_with_our_experts(
 
     method = type(layer.quant_method)
     # Some formats pick a kernel without reading the backend's name.
-    if getattr(layer.quant_method, "experts_cls", None) is not MetaShuffleExperts:
+    if getattr(layer.quant_method, "experts_cls", None) is not experts:
         return f"vLLM loads it with {method.__name__}, which picks its own kernel"
     # A model's own method may hook further steps into the experts, which we would skip.
     in_layers = method.__module__.startswith("vllm.model_executor.layers.")

@@ -1,4 +1,4 @@
-"""vLLM's two kinds of experts, each a thin shell around one `ms.MoELayer`."""
+"""vLLM's three kinds of experts, each a thin shell around one `ms.MoELayer`."""
 
 import logging
 import time
@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from vllm import envs
 from vllm.model_executor.layers.fused_moe import modular_kernel as mk
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
-from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
+    TopKWeightAndReduceDelegate,
+    TopKWeightAndReduceNoOP,
+)
 
 import metashuffle_kernels as ms
 from metashuffle_plugin.hosts.preparation import LayerCache, warm_up_for_fp8_rows
@@ -26,7 +30,7 @@ def _accept(*_: object) -> bool:
 
 
 class _Experts(mk.FusedMoEExperts):
-    """What both kinds share: vLLM's questions, and the prepared layer."""
+    """What all kinds share: vLLM's questions, and the prepared layer."""
 
     # vLLM offers us a layer only after `admission.py` has passed it.
     _supports_current_device = staticmethod(_accept)
@@ -59,7 +63,8 @@ class _Experts(mk.FusedMoEExperts):
         start = time.perf_counter()
         # Not kept: during a reload, `owner` holds staging tensors that must be freed afterwards.
         layer = self._prepare()
-        if group := ranks.input_scale_group(self.moe_config, self.quant_config):
+        group = ranks.input_scale_group(self.moe_config, self.quant_config)
+        if group and not self.activation_format().is_batched:
             ids = owner.w2_weight.new_zeros((1, rule.top_k), dtype=dtype)
             warm_up_for_fp8_rows(layer, ids, self.moe_config.hidden_dim, group)
         seconds = time.perf_counter() - start
@@ -154,3 +159,59 @@ class MetaShuffleExperts(_Experts, mk.FusedMoEExpertsModular):
             out=output,
             workspace=workspace2,
         )
+
+
+class MetaShuffleBatchedExperts(_Experts, mk.FusedMoEExpertsModular):
+    """Takes rows by expert, from a low-latency all-to-all, which also applies the weights."""
+
+    expects_unquantized_inputs = False  # The transports refuse that; see `__init__`.
+
+    def __init__(
+        self, moe_config: FusedMoEConfig, quant_config: FusedMoEQuantConfig, **sizes: int
+    ) -> None:
+        super().__init__(moe_config, quant_config, **sizes)
+        self._of_weights = quant_config
+        # Rows travel in FP8 only for these blocks. For other schemes vLLM would quantise whole
+        # slabs on arrival, counted rows or not, unless it believes that we take them as they are.
+        if quant_config.block_shape != [128, 128]:
+            self.quant_config = FusedMoEQuantConfig.make()
+
+    @staticmethod
+    def activation_format() -> mk.FusedMoEActivationFormat:
+        return mk.FusedMoEActivationFormat.BatchedExperts
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        self._warm_up(layer, ms.Routing(1), torch.int32)
+
+    def _prepare(self) -> ms.MoELayer:
+        return ms.MoELayer(
+            translation.expert_weights(self._owner, self._of_weights),
+            self._routing,
+            dtype=self.moe_config.in_dtype,
+            batched=True,
+            activation=translation.activation(self.moe_config),
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
+            max_tokens=1,  # It is never called with tokens.
+        )
+
+    def finalize_weight_and_reduce_impl(self) -> mk.TopKWeightAndReduce:
+        return TopKWeightAndReduceDelegate()
+
+    def workspace_shapes(
+        self, slab: int, _w13_rows: int, hidden: int, *_known_at_load: Any
+    ) -> tuple[tuple[int, ...], ...]:
+        """Each call takes scratch memory of its own, so two micro-batches can be in flight."""
+        return (0,), (0,), (len(self._owner.w2_weight), slab, hidden)
+
+    def apply(
+        self,
+        output: torch.Tensor,
+        hidden_states: torch.Tensor,
+        w1: torch.Tensor,
+        w2: torch.Tensor,
+        a1q_scale: torch.Tensor | None,
+        expert_tokens_meta: mk.ExpertTokensMetadata,
+        **_known_at_load: Any,
+    ) -> None:
+        counts = expert_tokens_meta.expert_num_tokens
+        self._cache.get(w1, w2).batched(hidden_states, counts, x_scale=a1q_scale, out=output)

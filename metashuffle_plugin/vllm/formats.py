@@ -16,8 +16,10 @@ ALL_TO_ALL = (
     "flashinfer_all2allv",
     "flashinfer_nvlink_one_sided",
     "flashinfer_nvlink_two_sided",
+    # These send them by expert, in the batched layout.
+    "deepep_low_latency",
+    "nixl_ep",
 )
-LORA = False
 
 
 def _in_place(layer: Any, quant: Any) -> ms.ExpertWeights:

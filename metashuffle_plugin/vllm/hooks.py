@@ -27,6 +27,8 @@ def register() -> None:
     guard(VLLM, f"{_MOE}.runner.moe_runner", "MoERunner.__init__", _offer_to_route)
     loader = "vllm.model_executor.model_loader.utils"
     guard(VLLM, loader, "record_metadata_for_reloading", _report_bypasses)
+    guard(VLLM, "vllm.lora.model_manager", "is_supported_lora_module", _keep_lora_off_our_layers)
+    guard(VLLM, "vllm.lora.worker_manager", "WorkerLoRAManager._load_adapter", _check_adapter)
 
 
 def _accept_our_name(validate: Any, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +71,7 @@ def _build_our_layers(initialize: Any, layer: Any, *args: Any, **kwargs: Any) ->
 def _offer_to_route(initialize: Any, runner: Any, *args: Any, **kwargs: Any) -> None:
     """The runner is the first to see both a layer and its router."""
     initialize(runner, *args, **kwargs)
-    if getattr(getattr(runner, "moe_config", None), "moe_backend", None) == NAME:
+    if _is_our_runner(runner):
         from metashuffle_plugin.vllm.construction import take_over_routing
 
         take_over_routing(runner.routed_experts, runner.router)
@@ -86,6 +88,27 @@ def _report_bypasses(record: Any, model: Any) -> Any:
         _log_through_vllm()
         bypasses.report(model)
     return record(model)
+
+
+def _keep_lora_off_our_layers(is_supported: Any, name: str, module: Any, *args: Any) -> Any:
+    """vLLM then wraps the router and the shared experts, but not the layer that holds them."""
+    return not _is_our_runner(module) and is_supported(name, module, *args)
+
+
+def _check_adapter(load: Any, manager: Any, request: Any) -> Any:
+    """Every adapter is read here, before it takes the place of another."""
+    adapter = load(manager, request)
+    modules = manager._adapter_manager.model.named_modules()
+    if ours := [name for name, module in modules if _is_our_runner(module)]:
+        from metashuffle_plugin.vllm import lora
+
+        lora.check_adapter(request.lora_name, list(adapter.loras), ours, manager.lora_config)
+    return adapter
+
+
+def _is_our_runner(module: Any) -> bool:
+    backend = getattr(getattr(module, "moe_config", None), "moe_backend", None)
+    return backend == NAME and hasattr(module, "routed_experts")
 
 
 def _log_through_vllm() -> None:

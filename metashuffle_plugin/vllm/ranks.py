@@ -4,23 +4,24 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
 
-from metashuffle_kernels.limits import MAX_TOKENS
+from metashuffle_kernels.limits import MAX_BATCHED_ROWS, MAX_TOKENS
 from metashuffle_plugin.vllm.formats import ALL_TO_ALL
 
-_ALL_GATHER, *_CONTIGUOUS = ALL_TO_ALL
+_ALL_GATHER, *_TO_OWNERS = ALL_TO_ALL
 
 
 def refusal(config: FusedMoEConfig) -> str | None:
     """Why we cannot serve this layout, or None if we can. All ranks get the same answer."""
     parallel = config.moe_parallel_config
     experts, ranks, backend = config.num_experts, config.ep_size, parallel.all2all_backend
-    if parallel.use_passthrough_all2all or (
-        _sends_to_owners(config) and backend not in _CONTIGUOUS
-    ):
+    if parallel.use_passthrough_all2all or (_sends_to_owners(config) and backend not in _TO_OWNERS):
         return (
             f"the all2all backend {backend} is not supported; "
-            f"pass --all2all-backend {_ALL_GATHER} or {_CONTIGUOUS[0]}"
+            f"pass --all2all-backend deepep_low_latency or deepep_high_throughput"
         )
+    in_bfloat16 = _sends_to_owners(config) and backend.startswith(("deepep", "nixl"))
+    if in_bfloat16 and config.in_dtype != torch.bfloat16:
+        return f"{backend} returns results only in bfloat16; pass --dtype bfloat16"
     if experts < ranks:
         return (
             f"its {experts} experts leave some of {ranks} ranks idle; drop --enable-expert-parallel"
@@ -30,7 +31,14 @@ def refusal(config: FusedMoEConfig) -> str | None:
             f"{backend} cannot split {experts} experts evenly over {ranks} ranks; "
             f"pass --all2all-backend {_ALL_GATHER}"
         )
-    if (tokens := _received_tokens(config, _drafted_tokens())) > MAX_TOKENS:
+    if config.use_batched_activation_format:
+        rows = config.num_experts * config.max_num_tokens  # A rank's slabs, all together.
+        if rows > MAX_BATCHED_ROWS:
+            return (
+                f"{backend} sets {rows} rows aside on each rank, and the limit is "
+                f"{MAX_BATCHED_ROWS}; lower --max-num-batched-tokens"
+            )
+    elif (tokens := _received_tokens(config, _drafted_tokens())) > MAX_TOKENS:
         return (
             f"a batch can reach {tokens} tokens, and the limit is {MAX_TOKENS}; "
             "lower --max-num-batched-tokens"
