@@ -151,7 +151,7 @@ def test_saved_results_give_the_means_and_the_exit_status(tmp_path):
         ("--shape 2000,2,64,64 --cpu", "number of experts"),
         ("--config absent.json", "cannot read absent.json"),
         ("--tokens 1,0", "positive integers"),
-        ("--tokens 999999 --cpu", "at most"),
+        ("--tokens 9999999 --cpu", "at most"),
         ("--skew nan", "--skew"),
         ("--peers flash --cpu", "unknown peer 'flash'"),
         ("--peers vllm-triton --cpu", "cannot run vllm-triton"),

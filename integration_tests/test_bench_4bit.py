@@ -1,5 +1,6 @@
 """`metashuffle bench` on 4-bit weights, and with the activations of the models that have them."""
 
+import re
 from dataclasses import astuple, replace
 
 import pytest
@@ -16,6 +17,7 @@ from metashuffle_plugin.bench.results import OURS, Results
 from metashuffle_plugin.models.config import read
 
 MODELS = {name: case for name, case in PRESETS.items() if case.stored.bits == 4}
+MODELS = {name: case for name, case in MODELS.items() if not case.stored.a8}
 RATES = {"read_tbps": 1e-3, "bf16_tflops": 0.02, "fp8_tflops": 0.04}
 
 
@@ -30,7 +32,8 @@ def measured(case, tokens=3, peers=(OURS, "padding", "slicing"), faults=None):
 
 def test_the_models_run_on_the_cpu_and_their_results_load(tmp_path, monkeypatch):
     monkeypatch.setattr(cases, "PRESETS", {name: small(case) for name, case in MODELS.items()})
-    done = bench("--cpu", "--tokens", "3", "--out", path := tmp_path / "run.json", "--markdown")
+    path = tmp_path / "run.json"
+    done = bench(*MODELS, "--cpu", "--tokens", "3", "--out", path, "--markdown")
     assert done.exit_code == 0, done.output
     assert "vllm-humming is absent: it needs a GPU" in done.stdout
     assert bench("--load", path, "--markdown").stdout == done.stdout
@@ -89,11 +92,11 @@ def test_many_tokens_have_the_floor_of_bf16_arithmetic():
 
 def test_each_4bit_peer_has_a_trial_on_the_models_that_it_takes():
     everywhere = {OURS, "vllm-humming", "vllm-humming-grouped", "vllm-marlin"}
-    besides = {"mxfp4": {"vllm-openai"}, "int4": {"vllm-wna16"}, "nvfp4": set()}
+    besides = {"mxfp4": {"vllm-openai", "vllm-flashinfer-cutlass"}, "int4": {"vllm-wna16"}}
     peers = [name for name in PEERS if name != "batch-invariant"]
     for case in MODELS.values():
         tried = {trial.peer for trial in trials.plan(peers, [case], [1])}
-        assert tried == everywhere | besides[case.stored.format]
+        assert tried == everywhere | besides.get(case.stored.format, set())
         assert vllms_kernels(case) in tried
 
 
@@ -105,7 +108,7 @@ def test_a_peer_that_faulted_in_its_trial_is_listed_and_not_run():
 
 
 def test_the_help_names_every_peer():
-    words = bench("--help").stdout.replace(",", " ").split()
+    words = re.split(r"[,\s]+", re.sub(r"-\n\s+", "-", bench("--help").stdout))
     assert PEERS.keys() - {"batch-invariant"} <= set(words)
 
 
@@ -122,7 +125,7 @@ def test_the_help_names_every_peer():
 )
 def test_a_real_config_gives_its_layer(model, tp, expected, tmp_path):
     case, _ = cases.stand_in(read(served_models.write(model, tmp_path), tp))
-    assert astuple(case)[1:] == expected
+    assert astuple(case)[1:-1] == expected
 
 
 @pytest.mark.parametrize(
@@ -164,8 +167,9 @@ def test_a_format_that_cannot_be_timed_is_not_replaced_by_another(fields, tp, ca
 @pytest.mark.gpu
 def test_the_peers_are_right_on_a_gpu(tmp_path):
     """Marlin ships as PTX, which an older driver refuses, and so may fail but not be wrong."""
-    peers = [name for name in PEERS if name.startswith("vllm")]
-    if absence := PEERS["vllm-humming"].absence(torch.device("cuda")):
+    gpu = torch.device("cuda")
+    peers = [name for name in PEERS if name.startswith("vllm") and not PEERS[name].absence(gpu)]
+    if absence := PEERS["vllm-humming"].absence(gpu):
         pytest.skip(absence)
     options = ("--tokens", "8", "--peers", ",".join(peers), "--out", path := tmp_path / "run.json")
     done = bench("gpt-oss", "qwen3-30b-awq", "qwen3-235b", *options)
@@ -175,3 +179,20 @@ def test_the_peers_are_right_on_a_gpu(tmp_path):
         for name, outcome in cell.outcomes.items():
             allowed = ("ok", "skipped", "failed") if name == "vllm-marlin" else ("ok", "skipped")
             assert outcome.status in allowed, (cell.case, name, outcome)
+
+
+def test_fp8_activations_are_left_out_where_no_kernel_has_them(tmp_path):
+    options = ("--cpu", "--shape", "4,2,128,128", "--out", tmp_path / "run.json")
+    done = bench(*options, "--precision", "mxfp4-a8")
+    assert (done.exit_code, "need a Hopper GPU; drop the -a8" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("shape", ["8,2,128,64", "8,1,128,64"])
+def test_every_layer_gives_one_expert_parallel_ranks_share(shape, tmp_path):
+    path = tmp_path / "run.json"
+    done = bench("--cpu", "--shape", shape, "--ep", "4", "--tokens", "1,40", "--out", path)
+    assert done.exit_code == 0, done.output
+    results = Results.load(path)
+    assert [(case.experts, case.ep) for case in results.cases] == [(8, 4)]
+    for cell in results.cells:
+        assert all(cell.us(name) for name in (OURS, "padding", "slicing", "grouped-mm")), cell

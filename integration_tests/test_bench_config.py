@@ -33,11 +33,11 @@ MIXED = compressed(group(4, "int", targets=["re:.*attn.*"]), group(targets=["re:
     [
         (LLAMA4 | compressed(group()), 8, 1, (128, 1, 5120, 1024, "fp8-row")),
         (QWEN3, 1, 1, (128, 8, 2048, 768, "bf16")),
-        (QWEN3 | MIXED, 8, 4, (32, 2, 2048, 384, "fp8-row")),
+        (QWEN3 | MIXED, 8, 4, (32, 8, 2048, 384, "fp8-row")),
         (NEXT | BLOCKS, 2, 1, (512, 10, 2048, 256, "fp8-block")),
         (MIXTRAL | quantized("fp8"), 2, 1, (8, 2, 4096, 7168, "fp8-tensor")),
         (DEEPSEEK | BLOCKS, 8, 1, (256, 8, 7168, 256, "fp8-block")),
-        (DEEPSEEK | BLOCKS, 1, 8, (32, 1, 7168, 2048, "fp8-block")),
+        (DEEPSEEK | BLOCKS, 1, 8, (32, 8, 7168, 2048, "fp8-block")),
         (GLM | compressed(group()), 8, 1, (160, 8, 5120, 192, "fp8-row")),
         (KIMI | BLOCKS, 16, 1, (384, 8, 7168, 128, "fp8-block")),
         (GRANITE, 1, 1, (32, 8, 1024, 512, "bf16")),
@@ -46,7 +46,7 @@ MIXED = compressed(group(4, "int", targets=["re:.*attn.*"]), group(targets=["re:
 )
 def test_one_ranks_share_of_real_models(config, tp, ep, expected, tmp_path):
     case, _ = stand_in(read(write(tmp_path, config), tp, ep))
-    assert (case.experts, case.top_k, case.hidden, case.width, case.precision) == expected
+    assert (case.local, case.top_k, case.hidden, case.width, case.precision) == expected
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from metashuffle_plugin.bench import reference, timing
 from metashuffle_plugin.bench.cases import PRESETS, Case
 from metashuffle_plugin.bench.layer_suite import BF16_TOLERANCE
 from metashuffle_plugin.bench.operands import Source
-from metashuffle_plugin.bench.peers import PEERS, vllm_checkpoint
+from metashuffle_plugin.bench.peers import PEERS, vllm_checkpoint, vllm_runner
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_bench.py runs the peers")
 
@@ -38,7 +38,10 @@ H100 = SimpleNamespace(
     **{"index": 0, "max_smem_size": 227 * 1024, "l2_cache_size": 50 * 2**20},
 )
 CASES = [
-    *(replace(case, experts=4, top_k=2, hidden=256, width=128) for case in PRESETS.values()),
+    *(
+        replace(case, experts=4 * case.ep, top_k=2, hidden=256, width=128)
+        for case in PRESETS.values()
+    ),
     Case("padded", "mxfp4", 4, 2, 160, 96, "swigluoai"),
     Case("top-1", "int4-g64-zp", 4, 1, 256, 128),
     Case("by-row", "int4-row", 4, 2, 256, 128, "gelu"),
@@ -99,6 +102,7 @@ def hopper(replaced, monkeypatch):
     monkeypatch.setattr(humming.device.DeviceInfo, "__new__", lambda *_: H100)
     monkeypatch.setattr(humming.device.current_device, "_value", H100)
     monkeypatch.setattr(current_platform, "get_device_capability", lambda: DeviceCapability(9, 0))
+    monkeypatch.setattr(current_platform, "supports_fp8", lambda: True)
     on_cuda = Mock(wraps=current_platform, is_cuda_alike=lambda: True)
     monkeypatch.setattr(f"{MOE}.config.current_platform", on_cuda)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
@@ -138,7 +142,8 @@ def test_a_call_reaches_the_kernels_with_the_cases_options(peer, case, replaced)
         case.biased,
     ) * 2
     assert (quant_config.w2_zp is not None) == case.stored.zero_points
-    assert (quant_config.quant_dtype is None) == (case.stored.format != "fp8")
+    assert (quant_config.quant_dtype is not None) == case.stored.in_fp8
+    assert len(given["w1"]) == 4 if case.ep > 1 else given["expert_map"] is None
     if not fused:
         theirs = experts.activation_config
         assert (theirs.clamp_limit, theirs.alpha, theirs.beta) == (
@@ -158,7 +163,7 @@ def test_a_call_reaches_the_kernels_with_the_cases_options(peer, case, replaced)
 @pytest.mark.usefixtures("hopper")
 def test_what_vllm_would_turn_down_is_skipped_with_the_reason():
     case = Case("capped", "mxfp4", 4, 2, 256, 128, "situ")
-    with pytest.raises(timing.Skip, match="lacks the activation situ"):
+    with pytest.raises(timing.Skip, match=r"does not support .*SITU"):
         PEERS["vllm-openai"].build(case, operands(case)[0])
     case = Case("narrow", "int4-g32", 4, 2, 96, 128)
     with pytest.raises(timing.Skip, match="Marlin not supported"):
@@ -204,7 +209,8 @@ def test_padded_gpt_oss_weights_give_the_reference_by_vllms_definitions():
 
     case = Case("one", "mxfp4", 2, 2, 96, 32, "swigluoai")
     larger, (weights, x, _) = replace(case, hidden=128, width=64), operands(case)
-    module = vllm_checkpoint.loaded(larger, vllm_checkpoint.widened(weights, larger))
+    config = vllm_runner.moe_config(larger, "triton", CPU)
+    module = vllm_checkpoint.loaded(larger, vllm_checkpoint.widened(weights, larger), config)
     gate_and_up = project(torch.nn.functional.pad(x.float(), (0, 32)), "w13")
     assert gate_and_up.max() > 7, "the limit has no effect"
     with set_current_vllm_config(VllmConfig()):

@@ -9,6 +9,7 @@ from metashuffle_plugin.bench.precisions import PRECISIONS, Precision, int4_name
 from metashuffle_plugin.hosts.table import FP8
 from metashuffle_plugin.input_error import InputError
 from metashuffle_plugin.models.config import ModelExperts
+from metashuffle_plugin.models.ranks import check_sizes
 
 _GPT_OSS = {"name": "silu", "limit": 7.0, "alpha": 1.702, "beta": 1.0}
 # The arguments of `ms.Activation`. Their values are one model's, and do not affect the time.
@@ -27,7 +28,11 @@ _THOUSANDS = re.compile(r"\b(\d{1,3}),(?=(\d{3})\b)")
 
 @dataclass(frozen=True)
 class Case:
-    """One rank's routed experts: E `experts`, K `top_k`, D `hidden` and F `width`."""
+    """One rank's routed experts: E `experts`, K `top_k`, D `hidden` and F `width`.
+
+    The experts are spread over `ep` ranks. This is the first: it routes every token, and computes
+    the routes to its `local` experts, which have the lowest ids.
+    """
 
     name: str
     precision: str
@@ -36,6 +41,7 @@ class Case:
     hidden: int
     width: int
     activation: str = "silu"
+    ep: int = 1
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -56,6 +62,10 @@ class Case:
     @property
     def label(self) -> str:
         return f"{self.name} {self.precision}"
+
+    @property
+    def local(self) -> int:
+        return -(-self.experts // self.ep)
 
     @property
     def stored(self) -> Precision:
@@ -91,58 +101,73 @@ class Case:
         biases = 2 * (self.up_rows + self.hidden) if self.biased else 0
         return sum(self.stored.matrix_bytes(*shape) for shape in shapes) + biases
 
-    def flops(self, tokens: int) -> int:
-        return 2 * self.hidden * (self.up_rows + self.width) * self.top_k * tokens
+    def flops(self, routes: int) -> int:
+        return 2 * self.hidden * (self.up_rows + self.width) * routes
 
 
-PRESETS = {
-    f"{case.name}-{case.precision}": case
-    for case in (
-        Case("scout-tp8", "bf16", 16, 1, 5120, 1024),
-        Case("scout-tp8", "fp8-row", 16, 1, 5120, 1024),
-        Case("maverick-tp8", "fp8-row", 128, 1, 5120, 1024),
-        Case("qwen3-30b", "bf16", 128, 8, 2048, 768),
-        Case("qwen3-30b", "fp8-block", 128, 8, 2048, 768),
-        Case("deepseek-v3-tp8", "fp8-block", 256, 8, 7168, 256),
-        Case("mixtral-tp2", "bf16", 8, 2, 4096, 7168),
-        Case("gpt-oss-120b", "mxfp4", 128, 4, 2880, 2880, "swigluoai"),
-        Case("deepseek-v4-flash-tp4", "mxfp4", 256, 6, 4096, 512, "silu_clamped"),
-        Case("kimi-k2-tp8", "int4-g32", 384, 8, 7168, 256),
-        Case("qwen3-30b-awq", "int4-g128-zp", 128, 8, 2048, 768),
-        Case("qwen3-30b-gptq", "int4-g128", 128, 8, 2048, 768),
-        Case("qwen3-235b-tp4", "nvfp4", 128, 8, 4096, 384),
-    )
-}
+_DEFAULTS = (
+    Case("glm-5.3-flash-tp4", "fp8-block", 288, 8, 4096, 512, "silu_clamped"),
+    Case("qwen3.5-397b-tp8", "fp8-block", 512, 10, 4096, 128),
+    Case("minimax-m2-tp4", "fp8-block", 256, 8, 3072, 384),
+    Case("deepseek-v3-ep8", "fp8-block", 256, 8, 7168, 2048, ep=8),
+    Case("qwen3.6-35b", "bf16", 256, 8, 2048, 512),
+    Case("gemma-4-26b", "bf16", 128, 8, 2816, 704, "gelu_tanh"),
+    Case("maverick-tp8", "fp8-row", 128, 1, 5120, 1024),
+    Case("gpt-oss-120b", "mxfp4", 128, 4, 2880, 2880, "swigluoai"),
+    Case("gpt-oss-120b", "mxfp4-a8", 128, 4, 2880, 2880, "swigluoai"),
+    Case("deepseek-v4-flash-tp4", "mxfp4", 256, 6, 4096, 512, "silu_clamped"),
+    Case("deepseek-v4-flash-tp4", "mxfp4-a8", 256, 6, 4096, 512, "silu_clamped"),
+    Case("kimi-k2-tp8", "int4-g32", 384, 8, 7168, 256),
+    Case("qwen3-30b-awq", "int4-g128-zp", 128, 8, 2048, 768),
+    Case("qwen3-30b-gptq", "int4-g128", 128, 8, 2048, 768),
+    Case("qwen3-235b-tp4", "nvfp4", 128, 8, 4096, 384),
+)
+_OTHERS = (
+    Case("scout-tp8", "bf16", 16, 1, 5120, 1024),
+    Case("scout-tp8", "fp8-row", 16, 1, 5120, 1024),
+    Case("qwen3-30b", "bf16", 128, 8, 2048, 768),
+    Case("qwen3-30b", "fp8-block", 128, 8, 2048, 768),
+    Case("deepseek-v3-tp8", "fp8-block", 256, 8, 7168, 256),
+    Case("mixtral-tp2", "bf16", 8, 2, 4096, 7168),
+)
+PRESETS = {f"{case.name}-{case.precision}": case for case in (*_DEFAULTS, *_OTHERS)}
+DEFAULTS = [name for name, case in PRESETS.items() if case in _DEFAULTS]
 
 
-def presets(prefixes: list[str]) -> list[Case]:
-    """The presets whose names start with any of `prefixes`."""
-    for prefix in prefixes:
-        if not any(name.startswith(prefix) for name in PRESETS):
-            raise InputError(f"no preset starts with {prefix!r}; use {', '.join(PRESETS)}")
-    return [case for name, case in PRESETS.items() if name.startswith(tuple(prefixes))]
+def presets(names: list[str]) -> list[Case]:
+    """A whole name stands for its preset, and a beginning for all that have it."""
+    chosen = set()
+    for given in names:
+        found = [given] if given in PRESETS else [n for n in PRESETS if n.startswith(given)]
+        if not found:
+            raise InputError(f"no preset starts with {given!r}; use {', '.join(PRESETS)}")
+        chosen.update(found)
+    return [case for name, case in PRESETS.items() if name in chosen]
 
 
-def from_shape(shape: str, precision: str) -> Case:
+def from_shape(shape: str, precision: str, ep: int = 1) -> Case:
     sizes = _positive_integers("--shape", shape)
     if len(sizes) != 4:
         raise InputError(f"--shape takes E,K,D,F, such as 128,8,2048,768; got {shape!r}")
     experts, top_k, hidden, width = sizes
-    return Case("E{}-K{}-D{}-F{}".format(*sizes), precision, experts, top_k, hidden, width)
+    check_sizes(1, ep)
+    if experts % ep:
+        raise InputError(f"EP {ep} does not divide the {experts} experts; change --ep")
+    name = _on_ranks("E{}-K{}-D{}-F{}".format(*sizes), ep)
+    return Case(name, precision, experts, top_k, hidden, width, ep=ep)
 
 
 def stand_in(model: ModelExperts, precision: str | None = None) -> tuple[Case, list[str]]:
     """The case nearest to one rank's share of the model, and notes on how it differs."""
-    top_k = -(-model.top_k * model.local_experts // model.experts)
-    shape = (model.local_experts, top_k, model.hidden, model.local_width)
-    case = Case(model.model_type, precision or _precision(model), *shape, _activation(model))
+    ep = -(-model.experts // model.local_experts)
+    name, precision = _on_ranks(model.model_type, ep), precision or _precision(model)
+    shape = (model.experts, model.top_k, model.hidden, model.local_width)
+    case = Case(name, precision, *shape, _activation(model), ep)
     scheme, router = model.quantization, "A top-1 sigmoid" if case.llama4 else "A softmax"
     differences = {
         "The model's shared expert is left out.": model.shared_expert,
         f"{router} stands in for the model's router.": model.custom_router,
-        f"Each token has {top_k} of its {model.top_k} routes on this rank.": (
-            model.local_experts < model.experts
-        ),
+        f"This rank holds {case.local} of the experts.": ep > 1,
         "Dynamic activation scales stand in for the model's static ones.": (
             case.stored.format == "fp8" and scheme and scheme.static_activations
         ),
@@ -153,6 +178,10 @@ def stand_in(model: ModelExperts, precision: str | None = None) -> tuple[Case, l
     }
     notes = ["{}: E={}, K={}, D={}, F={}.".format(case.label, *shape)]
     return case, notes + [note for note, applies in differences.items() if applies]
+
+
+def _on_ranks(name: str, ep: int) -> str:
+    return f"{name}-ep{ep}" if ep > 1 else name
 
 
 def _activation(model: ModelExperts) -> str:

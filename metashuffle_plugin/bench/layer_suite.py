@@ -7,9 +7,11 @@ import psutil
 import torch
 
 from metashuffle_kernels import support
+from metashuffle_kernels.tuning.target import target_of
 from metashuffle_plugin.bench import machine, operands, reference, timing
 from metashuffle_plugin.bench.cases import Case
 from metashuffle_plugin.bench.peers import PEERS, ours
+from metashuffle_plugin.bench.precisions import A8
 from metashuffle_plugin.bench.results import BASELINES, OURS, Cell, Outcome, Rate
 from metashuffle_plugin.input_error import InputError
 
@@ -22,6 +24,7 @@ _STORED_DTYPES = {16: torch.bfloat16, 8: torch.float8_e4m3fn, 4: torch.uint8}
 # The limits on the worst row's relative error.
 BF16_TOLERANCE = 0.012
 FP8_TOLERANCE = 0.09
+A8_TOLERANCE = 0.11  # INT4 and NVFP4 weights are rounded to FP8 too.
 
 METHOD = (
     f"A call goes from router logits to the combined output. A rotation has {_ROUTINGS} routings, "
@@ -30,8 +33,21 @@ METHOD = (
     "ones with their scales and zero points, and move the input and output, or to do the "
     "arithmetic as a dense GEMM, whichever is longer, at rates measured in the same run. Padding "
     f"and slicing rotate {_BASELINE_ROUTINGS} routings, use a BF16 copy of quantised weights, and "
-    "do not count as peers; slicing waits for the GPU, so it is timed eagerly."
+    "do not count as peers; slicing waits for the GPU, so it is timed eagerly. Under expert "
+    "parallelism a rank routes every token and computes the routes to its own experts; nothing is "
+    "sent. vLLM runs with VLLM_USE_DEEP_GEMM_E8M0=0, so that it keeps the weights as they are."
 )
+
+
+def runnable(cases: list[Case], device: torch.device) -> tuple[list[Case], list[str]]:
+    """The cases that this device has kernels for, and a note on each of the others."""
+    if target_of(device).architecture:
+        return cases, []
+    why = "FP8 activations on 4-bit weights need a Hopper GPU"
+    if all(case.stored.a8 for case in cases):
+        raise InputError(f"{why}; drop the {A8}")
+    notes = [f"{case.label} is left out: {why}." for case in cases if case.stored.a8]
+    return [case for case in cases if not case.stored.a8], notes
 
 
 def check(case: Case, tokens: int, device: torch.device) -> None:
@@ -49,7 +65,7 @@ def check(case: Case, tokens: int, device: torch.device) -> None:
         biased=case.biased,
     ):
         raise InputError(f"cannot run {case.label}: {refusal}")
-    needed = case.experts * case.expert_bytes
+    needed = case.local * case.expert_bytes
     if device.type == "cuda":
         free = torch.cuda.mem_get_info()[0]
     else:
@@ -63,6 +79,15 @@ def check(case: Case, tokens: int, device: torch.device) -> None:
             f"{case.label} takes {needed / 2**30:,.0f} GiB, over half of the {free / 2**30:.0f} "
             "GiB that are free; raise --tp, or pick a smaller shape or fewer tokens"
         )
+
+
+def _work(case: Case, x: torch.Tensor, logits: torch.Tensor) -> tuple[int, int]:
+    """The FLOPs and the bytes that this rank needs for a call, in the mean over the routings."""
+    ids = logits.topk(case.top_k).indices
+    here = ids < case.local
+    active = sum(len(each[each < case.local].unique()) for each in ids)
+    read = active * case.expert_bytes + int(here.any(-1).sum()) * x[0].nbytes
+    return case.flops(int(here.sum())) // len(ids), read // len(ids) + x.nbytes
 
 
 class LayerBench:
@@ -85,9 +110,11 @@ class LayerBench:
         return ours(self._case, self._weights, force=self._force).provider
 
     def measure(self, tokens: int, skew: float, rates: dict[Rate, float]) -> Cell:
-        case, source, fp8 = self._case, self._source, self._case.stored.format == "fp8"
+        case, source, stored = self._case, self._source, self._case.stored
         x = source.normal(tokens, case.hidden).bfloat16()
         logits = source.logits(_ROUTINGS, tokens, case.experts, case.top_k, skew)
+        if case.ep > 1:  # Or with few tokens there might be nothing but zeros to check.
+            logits[0] = logits[0].roll(-int(logits[0, 0].argmax()), dims=1)
         # Copies, since compiled kernels expect aligned tensors and a slice may not be.
         routings = [routing.clone() for routing in logits]
         expected = reference.layer_output(case, self._weights, x, logits)
@@ -99,16 +126,14 @@ class LayerBench:
         outcomes = timing.compare(
             entrants,
             lambda index, output: reference.row_error(output, expected[index]),
-            FP8_TOLERANCE if fp8 else BF16_TOLERANCE,
+            A8_TOLERANCE if stored.a8 else FP8_TOLERANCE if stored.in_fp8 else BF16_TOLERANCE,
             source.device,
             eager=[name for name in entrants if PEERS[name].eager],
         )
         outcomes |= {name: Outcome("failed", fault) for name, fault in self._faults.items()}
 
-        active = sum(len(routing.topk(case.top_k).indices.unique()) for routing in routings)
-        moved = active * case.expert_bytes // _ROUTINGS + 2 * x.nbytes
-        flops = case.flops(tokens)
-        floor = machine.floor_us(rates, flops, moved, fp8)
+        flops, moved = _work(case, x, logits)
+        floor = machine.floor_us(rates, flops, moved, stored.in_fp8)
         in_order = {name: outcomes[name] for name in self._peers}
         return Cell(case.label, tokens, in_order, flops, moved, floor)
 

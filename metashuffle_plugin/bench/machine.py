@@ -11,7 +11,10 @@ from metashuffle_plugin.bench.timing import Call, Rotation
 from metashuffle_plugin.hosts.engines import installed
 from metashuffle_plugin.input_error import InputError
 
-_PACKAGES = ("metashuffle", "torch", "triton", "vllm", "humming-kernels", "fbgemm-gpu-genai")
+_PACKAGES = (
+    *("metashuffle", "torch", "triton", "vllm"),
+    *("flashinfer-python", "humming-kernels", "fbgemm-gpu-genai"),
+)
 
 
 def pick_device(cpu: bool) -> torch.device:

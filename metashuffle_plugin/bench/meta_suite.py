@@ -106,7 +106,7 @@ class MetaBench:
 
         calls = [partial(forward, *weights) for weights in sets]
         outcomes = self._compare({OURS: lambda: calls}, error, BF16_TOLERANCE)
-        flops = case.flops(tokens) + dense.flops(tokens)
+        flops = case.flops(tokens * case.top_k) + dense.flops(tokens)
         moved = (case.experts + 1) * case.expert_bytes + router.nbytes + 2 * x.nbytes
         floor = machine.floor_us(self._rates, flops, moved, fp8=False)
         name = f"Whole layer, {case.label}"

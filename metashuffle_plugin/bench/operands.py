@@ -51,7 +51,7 @@ class Source:
         ):
             made = matrices(case, rows, inner, spread / inner**0.5)
             if case.biased:
-                made["_bias"] = (self.normal(case.experts, rows) / 2).bfloat16()
+                made["_bias"] = (self.normal(case.local, rows) / 2).bfloat16()
             tensors |= {name + suffix: tensor for suffix, tensor in made.items()}
         if case.stored.bits == 4:
             return ms.ExpertWeights.from_4bit(case.stored.format, **tensors)
@@ -77,7 +77,7 @@ class Source:
     def _unpacked(self, case: Case, rows: int, inner: int, spread: float) -> _Tensors:
         fp8 = case.precision != "bf16"
         dtype = FP8 if fp8 else torch.bfloat16
-        stack = torch.empty(case.experts, rows, inner, dtype=dtype, device=self.device)
+        stack = torch.empty(case.local, rows, inner, dtype=dtype, device=self.device)
         for matrix in stack:
             matrix.copy_(self.fp8(rows, inner) if fp8 else self.normal(rows, inner) * spread)
         if not fp8:
@@ -87,11 +87,11 @@ class Source:
             "fp8-row": (rows, 1),
             "fp8-block": (rows // case.block, inner // case.block),
         }
-        return {"": stack, "_scale": self.scales(case.experts, *shapes[case.precision]) * spread}
+        return {"": stack, "_scale": self.scales(case.local, *shapes[case.precision]) * spread}
 
     def _packed(self, case: Case, rows: int, inner: int, spread: float) -> _Tensors:
         """Every code is as likely as any other, and every group has a scale of its own."""
-        stored, experts = case.stored, case.experts
+        stored, experts = case.stored, case.local
         step = spread / (_E2M1_SPREAD if stored.format.endswith("fp4") else _INT4_SPREAD)
         made = {"": self._bytes(0, 256, experts, rows, inner // 2)}
         factors = self.uniform(experts, rows, stored.groups(inner)).add_(0.5)

@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 ACT_ORDER = "int4_act_order"
+# Ends the name of 4-bit weights whose activations may be rounded to FP8.
+A8 = "-a8"
 
 
 class Precision(NamedTuple):
-    """The last three fields describe 4-bit weights only."""
+    """The last four fields describe 4-bit weights only."""
 
     format: str  # In `metashuffle_kernels.formats`.
     bits: int
@@ -14,6 +16,12 @@ class Precision(NamedTuple):
     group: int = 0  # The weights under one scale; 0 for a whole row.
     scale_bits: int = 0
     zero_points: bool = False
+    a8: bool = False
+
+    @property
+    def in_fp8(self) -> bool:
+        """Whether the products are taken in FP8."""
+        return self.format == "fp8" or self.a8
 
     def groups(self, inner: int) -> int:
         return inner // (self.group or inner)
@@ -45,4 +53,9 @@ PRECISIONS = {
         for group in groups
         for zero_points in (False, True)
     },
+}
+PRECISIONS |= {
+    name + A8: precision._replace(a8=True, multiple=max(32, precision.multiple))
+    for name, precision in PRECISIONS.items()
+    if precision.bits == 4 and precision.format != ACT_ORDER
 }

@@ -21,11 +21,21 @@ def layer_output(
     case: Case, weights: ms.ExpertWeights, x: torch.Tensor, logits: torch.Tensor
 ) -> torch.Tensor:
     """[R, T, D] float32: the layer's output for `x` [T, D] under each of `logits` [R, T, E]."""
-    rules = routing(case), activation(case)
-    out = reference.moe(x.repeat(len(logits), 1), logits.flatten(0, 1), weights, *rules)
+    rule = routing(case)
+    ids, scores = reference.route(logits.flatten(0, 1), rule)
+    rows, local_ids = x.repeat(len(logits), 1), ids.where(ids < case.local, -1)
+    out = reference.experts(
+        rows, local_ids, scores, weights, rule.weight_on_input, activation(case)
+    )
     return out.view(len(logits), *x.shape)
 
 
+def expert_map(case: Case, device: torch.device) -> torch.Tensor | None:
+    """[E] int32, from an expert's id to its place on this rank, or -1. None if all are here."""
+    ids = torch.arange(case.experts, dtype=torch.int32, device=device)
+    return ids.where(ids < case.local, -1) if case.ep > 1 else None
+
+
 def row_error(got: torch.Tensor, expected: torch.Tensor) -> float:
-    """The relative L2 error of the worst row; NaN if any row holds one."""
-    return float(((got.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+    """The relative L2 error of the worst row; NaN if any holds one. Zeros must be exact."""
+    return float(((got.float() - expected).norm(dim=-1) / (expected.norm(dim=-1) + 1e-20)).max())

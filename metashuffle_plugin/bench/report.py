@@ -76,7 +76,8 @@ def _tables(results: Results) -> list[Table]:
     if results.suite == "meta":
         tables = [_meta_figures(results), _meta_shuffling(results)]
     else:
-        tables = [_times(results), _memory(results), _invariance(results), _means(results)]
+        tables = [_times(results), _memory(results), _invariance(results)]
+        tables += [_means(results, a8=False), _means(results, a8=True)]
     return [table for table in tables if table.rows]
 
 
@@ -113,15 +114,16 @@ def _invariance(results: Results) -> Table:
     return Table(title, ["T", *(f"{count:,}" for count in counts)], rows)
 
 
-def _means(results: Results) -> Table:
-    speedups = results.speedups()
+def _means(results: Results, a8: bool) -> Table:
+    speedups = results.speedups(a8)
     rows = [
-        ["geometric mean", *(f"{mean:.2f}" for mean in results.mean_speedups().values())],
+        ["geometric mean", *(f"{mean:.2f}" for mean in results.mean_speedups(a8).values())],
         ["worst case", *(f"{min(values):.2f}" for values in speedups.values())],
         ["cases", *(str(len(values)) for values in speedups.values())],
     ]
     header = ["T", *(f"{tokens:,}" for tokens in speedups)]
-    return Table("Best peer's time / ours", header, rows if speedups else [])
+    title = "Best peer's time / ours" + ", with FP8 activations on 4-bit weights" * a8
+    return Table(title, header, rows if speedups else [])
 
 
 def _meta_figures(results: Results) -> Table:

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
+from metashuffle_plugin.bench.precisions import A8
 from metashuffle_plugin.input_error import InputError
 from metashuffle_plugin.json_file import read_json
 
@@ -40,6 +41,7 @@ class SavedCase(_Record, omit_defaults=True):
     hidden: _Count
     width: _Count
     activation: str
+    ep: _Count = 1
     provider: str | None = None
 
 
@@ -94,16 +96,19 @@ class Results(_Record):
         tried = {name for name, outcome in outcomes if outcome.status != "skipped"}
         return [name for name in dict(outcomes) if name in tried]
 
-    def speedups(self) -> dict[int, list[float]]:
-        """By token count, one for each case in which we and a peer both have a time."""
+    def speedups(self, a8: bool = False) -> dict[int, list[float]]:
+        """By token count, one for each case in which we and a peer both have a time.
+
+        The cases with FP8 activations on 4-bit weights are counted apart, under `a8`.
+        """
         found: dict[int, list[float]] = {}
         for cell in self.cells:
-            if speedup := cell.speedup():
+            if cell.case.endswith(A8) == a8 and (speedup := cell.speedup()):
                 found.setdefault(cell.tokens, []).append(speedup)
         return dict(sorted(found.items()))
 
-    def mean_speedups(self) -> dict[int, float]:
-        return {tokens: statistics.geometric_mean(v) for tokens, v in self.speedups().items()}
+    def mean_speedups(self, a8: bool = False) -> dict[int, float]:
+        return {tokens: statistics.geometric_mean(v) for tokens, v in self.speedups(a8).items()}
 
     def our_failures(self) -> list[Cell]:
         return [

@@ -69,13 +69,14 @@ class Runner:
             Force(self.force)
         except ValueError as error:
             raise InputError(f"--force: {error}") from None
+        cases, left_out = layer_suite.runnable(cases, self._device)
         for case in cases:
             layer_suite.check(case, max(tokens), self._device)
         with self._progress as progress:
             faults = self._faults(names, cases, tokens)
             method = f"{layer_suite.METHOD} The routing's skew is {self.skew:g}."
             results = self._start("layer", method)
-            results.notes = notes + absences
+            results.notes = notes + left_out + absences
             results.cases = [SavedCase(**asdict(case)) for case in cases]
             task = progress.add_task("", total=len(cases) * len(tokens))
             for case, saved in zip(cases, results.cases, strict=True):

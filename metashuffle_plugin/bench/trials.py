@@ -47,7 +47,7 @@ def plan(peers: list[str], cases: list[Case], tokens: list[int]) -> list[Trial]:
 @contextlib.contextmanager
 def running(trials: list[Trial]) -> Iterator[Iterator[tuple[Trial, str | None]]]:
     """Start the trials. The iterator gives each as it ends, with its fault if it had one."""
-    largest = max(trial.case.experts * trial.case.expert_bytes for trial in trials)
+    largest = max(trial.case.local * trial.case.expert_bytes for trial in trials)
     fitting = torch.cuda.mem_get_info()[0] // (largest + _SCRATCH_BYTES)
     processes = max(1, min(_MAX_PROCESSES, len(os.sched_getaffinity(0)), fitting))
     pool = ThreadPoolExecutor(processes)

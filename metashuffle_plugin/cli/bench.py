@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from metashuffle_plugin.bench import cases, output, report
-from metashuffle_plugin.bench.cases import PRESETS, Case
+from metashuffle_plugin.bench.cases import DEFAULTS, PRESETS, Case
 from metashuffle_plugin.bench.output import Output
 from metashuffle_plugin.bench.results import Results
 from metashuffle_plugin.cli.terminal import AsJson, print_json, printing, say
@@ -25,10 +25,16 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 def bench(
     presets: Annotated[
         list[str] | None,
-        Argument(help=f"Names or their beginnings; by default all of {', '.join(PRESETS)}."),
+        Argument(
+            help=f"Names or their beginnings. By default {', '.join(DEFAULTS)}. There are also "
+            f"{', '.join(name for name in PRESETS if name not in DEFAULTS)}."
+        ),
     ] = None,
     config: Annotated[Path | None, Option(help="A model's config.json, or its folder.")] = None,
     tp: Annotated[int | None, Option(help="The tensor-parallel size for --config.")] = None,
+    ep: Annotated[
+        int | None, Option(help="How many ranks hold different experts, for --config or --shape.")
+    ] = None,
     shape: Annotated[
         str | None, Option(metavar="E,K,D,F", help="Experts, top-k, hidden size, expert width.")
     ] = None,
@@ -37,7 +43,7 @@ def bench(
         Option(
             help="For --shape or --config: bf16, fp8-tensor, fp8-row, fp8-block, mxfp4, nvfp4, "
             "int4-g32, int4-g64, int4-g128 or int4-row. For INT4, add -zp for zero points, and "
-            "then -act for act-order."
+            "then -act for act-order. End another 4-bit name in -a8 for FP8 activations."
         ),
     ] = None,
     tokens: Annotated[str | None, Option(help="Token counts.", show_default=_TOKENS)] = None,
@@ -45,7 +51,8 @@ def bench(
     peers: Annotated[
         str | None,
         Option(
-            help="Any of vllm-triton, vllm-tma, vllm-cutlass, vllm-humming, vllm-humming-grouped, "
+            help="Any of vllm-triton, vllm-tma, vllm-cutlass, vllm-deep-gemm, "
+            "vllm-flashinfer-cutlass, vllm-flashinfer-cutedsl, vllm-humming, vllm-humming-grouped, "
             "vllm-openai, vllm-wna16, vllm-marlin, fbgemm, grouped-mm, padding and slicing, with "
             "commas; metashuffle for us alone.",
             show_default="all that are installed",
@@ -76,7 +83,7 @@ def bench(
 ) -> None:
     """Check and time the layer beside its peers. Exits with 1 if ours fails."""
     layer_options: dict[str, object] = {"presets": presets or None, "--config": config, "--tp": tp}
-    layer_options |= {"--shape": shape, "--precision": precision, "--tokens": tokens}
+    layer_options |= {"--ep": ep, "--shape": shape, "--precision": precision, "--tokens": tokens}
     layer_options |= {"--skew": skew, "--peers": peers, "--cpu": cpu, "--warm": warm}
     layer_options |= {"--batch-invariant": batch_invariant, "--force": force}
     with redirect_stdout(sys.stderr):
@@ -92,7 +99,7 @@ def bench(
                 _refuse("--suite meta", layer_options)
             elif suite not in (None, "layer"):
                 raise InputError(f"unknown suite {suite!r}; use layer or meta")
-            chosen, notes = _select(presets or [], config, tp, shape, precision)
+            chosen, notes = _select(presets or [], config, tp, ep, shape, precision)
             counts, reading = cases.token_counts(_TOKENS if tokens is None else tokens)
             if skew is not None and not 0 <= skew < math.inf:
                 raise InputError(f"--skew must be 0 or more, got {skew}")
@@ -128,21 +135,28 @@ def bench(
 
 
 def _select(
-    names: list[str], config: Path | None, tp: int | None, shape: str | None, precision: str | None
+    names: list[str],
+    config: Path | None,
+    tp: int | None,
+    ep: int | None,
+    shape: str | None,
+    precision: str | None,
 ) -> tuple[list[Case], list[str]]:
     """The cases, and notes on how they differ from what was asked for."""
     if sum(source is not None for source in (names or None, config, shape)) > 1:
         raise InputError("presets, --config and --shape exclude each other; give one of them")
     if tp is not None and config is None:
         raise InputError("--tp goes with --config; presets and shapes are already per GPU")
+    ranks = 1 if ep is None else ep
     if config is not None:
-        case, notes = cases.stand_in(read(config, 1 if tp is None else tp), precision)
+        case, notes = cases.stand_in(read(config, 1 if tp is None else tp, ranks), precision)
         return [case], notes
     if shape is not None:
-        return [cases.from_shape(shape, "bf16" if precision is None else precision)], []
-    if precision is not None:
-        raise InputError("--precision goes with --shape or --config; a preset names its own")
-    return cases.presets(names or [""]), []
+        return [cases.from_shape(shape, "bf16" if precision is None else precision, ranks)], []
+    for option, value in (("--precision", precision), ("--ep", ep)):
+        if value is not None:
+            raise InputError(f"{option} goes with --shape or --config; a preset names its own")
+    return cases.presets(names or DEFAULTS), []
 
 
 def _refuse(mode: str, options: dict[str, object]) -> None:

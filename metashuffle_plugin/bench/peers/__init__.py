@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.util import find_spec
 
 import torch
 
@@ -12,9 +11,9 @@ from metashuffle_kernels.layer import BoundLayer
 from metashuffle_kernels.problem import Parameters, Spec
 from metashuffle_kernels.providers import fbgemm_wheel
 from metashuffle_plugin.bench.cases import Case
-from metashuffle_plugin.bench.peers import fbgemm, pytorch, vllm, vllm_4bit
+from metashuffle_plugin.bench.peers import fbgemm, pytorch, vllm
 from metashuffle_plugin.bench.peers.pytorch import Layer
-from metashuffle_plugin.bench.reference import activation, routing
+from metashuffle_plugin.bench.reference import activation, expert_map, routing
 from metashuffle_plugin.bench.results import INVARIANT, OURS
 from metashuffle_plugin.input_error import InputError
 
@@ -23,17 +22,10 @@ def ours(
     case: Case, weights: ms.ExpertWeights, batch_invariant: bool = False, force: str = ""
 ) -> BoundLayer:
     spec = Spec(routing(case), torch.bfloat16, activation(case), batch_invariant=batch_invariant)
+    spec = replace(spec, fp8_activations=case.stored.a8)
     spec = replace(spec, force=force, provider="triton") if force else spec
-    return BoundLayer(spec, Parameters(weights), spec.dtype)
-
-
-def _vllm_missing() -> str | None:
-    return None if find_spec("vllm") else "it is not installed; pip install 'metashuffle[vllm]'"
-
-
-def _humming_missing() -> str | None:
-    absent = "Humming is not installed; pip install humming-kernels"
-    return _vllm_missing() or (None if find_spec("humming") else absent)
+    parameters = Parameters(weights, expert_map=expert_map(case, weights.w2.device))
+    return BoundLayer(spec, parameters, spec.dtype)
 
 
 @dataclass(frozen=True)
@@ -61,18 +53,13 @@ class Peer:
         return self.missing() if device.type == "cuda" else "it needs a GPU"
 
 
-_HUMMING = Peer(vllm_4bit.humming, vllm_4bit.humming_refusal, _humming_missing, tried=True)
 PEERS = {
     OURS: Peer(ours, tried=True),
     INVARIANT: Peer(partial(ours, batch_invariant=True), tried=True),
-    "vllm-triton": Peer(vllm.triton, vllm.triton_refusal, _vllm_missing, tried=True),
-    "vllm-tma": Peer(vllm.triton_tma, vllm.tma_refusal, _vllm_missing, tried=True),
-    "vllm-cutlass": Peer(vllm.cutlass, vllm.cutlass_refusal, _vllm_missing),
-    "vllm-humming": _HUMMING,
-    "vllm-humming-grouped": replace(_HUMMING, build=partial(vllm_4bit.humming, grouped=True)),
-    "vllm-openai": Peer(vllm_4bit.openai, vllm_4bit.openai_refusal, _vllm_missing, tried=True),
-    "vllm-wna16": Peer(vllm_4bit.wna16, vllm_4bit.wna16_refusal, _vllm_missing, tried=True),
-    "vllm-marlin": Peer(vllm_4bit.marlin, vllm_4bit.marlin_refusal, _vllm_missing, tried=True),
+    **{
+        name: Peer(backend.build, backend.refusal, backend.missing, tried=True)
+        for name, backend in vllm.BACKENDS.items()
+    },
     "fbgemm": Peer(fbgemm.layer, fbgemm.refusal, fbgemm_wheel.refusal, tried=True),
     "grouped-mm": Peer(pytorch.grouped_mm, pytorch.grouped_mm_refusal),
     "padding": Peer(pytorch.padding),
@@ -84,7 +71,9 @@ def vllms_kernels(case: Case) -> str:
     """The one peer to show beside a model's layer."""
     if case.stored.bits > 4:
         return "vllm-triton"
-    return "vllm-openai" if case.biased and case.precision == "mxfp4" else "vllm-humming"
+    if case.biased and case.precision == "mxfp4":
+        return "vllm-openai"
+    return "vllm-humming-grouped" if case.ep > 1 else "vllm-humming"
 
 
 def choose(

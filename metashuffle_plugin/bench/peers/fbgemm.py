@@ -32,17 +32,18 @@ def layer(case: Case, weights: ms.ExpertWeights) -> Layer:
     @patch.object(driver, "get_device_properties", cache(driver.get_device_properties))
     def forward(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         scores = logits.sigmoid()
-        counts, experts, tokens = moe.index_shuffling(scores)
-        sizes = counts[: case.experts]
+        counts, experts, tokens = moe.index_shuffling(scores, 0, case.local)
+        sizes = counts[: case.local]
+        listed = {"valid_token_count": counts[-1:] if case.ep > 1 else None}
         scatter = {"_output_tensor": torch.zeros_like(x), "_scatter_add_indices": tokens}
         if weights.w13_scale is None or weights.w2_scale is None:
-            rows = moe.gather_scale_dense_tokens(x, tokens, experts, scores)
-            inner = moe.silu_mul(*moe.grouped_gemm(rows, w13, sizes).chunk(2, 1))
+            rows = moe.gather_scale_dense_tokens(x, tokens, experts, scores, **listed)
+            inner = moe.silu_mul(*moe.grouped_gemm(rows, w13, sizes).chunk(2, 1), **listed)
             return moe.grouped_gemm(inner, w2, sizes, **scatter)
         gemm = moe.grouped_gemm_fp8_rowwise
-        rows, scale = moe.gather_scale_quant_dense_tokens(x, tokens, experts, scores)
+        rows, scale = moe.gather_scale_quant_dense_tokens(x, tokens, experts, scores, **listed)
         both = gemm(rows, w13, sizes, scale, weights.w13_scale.flatten())
-        inner, scale = moe.silu_mul_quant(*both.chunk(2, 1))
+        inner, scale = moe.silu_mul_quant(*both.chunk(2, 1), **listed)
         return gemm(inner, w2, sizes, scale, weights.w2_scale.flatten(), **scatter)
 
     return forward

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+from torch.nn.functional import pad
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import reference
@@ -39,7 +40,7 @@ def grouped_mm_refusal(case: Case) -> str | None:
 
 def grouped_mm(case: Case, weights: ms.ExpertWeights) -> Layer:
     """Rows sorted by expert, through `torch._grouped_mm`."""
-    next_ids = torch.arange(1, case.experts + 1, device=weights.w2.device)
+    next_ids = torch.arange(1, case.local + 1, device=weights.w2.device)
 
     def experts(rows: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         ends = torch.searchsorted(ids, next_ids, out_int32=True)
@@ -54,8 +55,10 @@ def slicing(case: Case, weights: ms.ExpertWeights) -> Layer:
     feed_forward = _dense_experts(case, weights)
 
     def experts(rows: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        slices = enumerate(rows.split(ids.bincount().tolist()))
-        return torch.cat([feed_forward(part, expert) for expert, part in slices if len(part)])
+        counts = ids.bincount().tolist()[: case.local]
+        *parts, foreign = rows.split([*counts, len(rows) - sum(counts)])
+        done = [feed_forward(part, expert) for expert, part in enumerate(parts) if len(part)]
+        return torch.cat([*done, foreign])
 
     return _on_sorted_rows(case, experts)
 
@@ -65,22 +68,27 @@ def padding(case: Case, weights: ms.ExpertWeights) -> Layer:
     feed_forward, limit = _dense_experts(case, weights), _room(weights.w2.device)
 
     def layer(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        needed = 2 * case.experts * len(x) * (2 * case.hidden + 4 * case.width)
+        needed = 2 * case.local * len(x) * (2 * case.hidden + 4 * case.width)
         if needed > limit:
             raise Skip(f"its padded rows would take {needed / 2**30:.0f} GiB")
         scores, ids = route(case, logits)
         scores, tokens = scores.to(x.dtype).unsqueeze(2), torch.arange(len(x), device=x.device)
-        places = ids, tokens.unsqueeze(1)
-        padded = x.new_zeros(case.experts, *x.shape)
+        spare = case.ep > 1  # One more slot takes the routes to other ranks.
+        places = ids.clamp(max=case.local) if spare else ids, tokens.unsqueeze(1)
+        padded = x.new_zeros(case.local + spare, *x.shape)
         padded[places] = x.unsqueeze(1) * scores if case.llama4 else x.unsqueeze(1)
-        routes = feed_forward(padded, slice(None))[places]
+        done = feed_forward(padded[: case.local], slice(None))
+        routes = (pad(done, (0, 0, 0, 0, 0, 1)) if spare else done)[places]
         return routes.squeeze(1) if case.llama4 else (routes * scores).sum(1)
 
     return layer
 
 
 def _on_sorted_rows(case: Case, experts: Layer) -> Layer:
-    """The layer around `experts`, which takes the routes' rows and their ids, sorted by id."""
+    """The layer around `experts`, which takes the routes' rows and their ids, sorted by id.
+
+    What it gives for the routes to other ranks, which come last, is dropped.
+    """
 
     def layer(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         scores, ids = route(case, logits)
@@ -88,6 +96,8 @@ def _on_sorted_rows(case: Case, experts: Layer) -> Layer:
         sorted_ids, order = ids.flatten().sort()
         y = experts((x * scores if case.llama4 else x)[order // case.top_k], sorted_ids)
         routes = torch.empty_like(y).index_copy_(0, order, y)
+        if case.ep > 1:
+            routes.masked_fill_(ids.view(-1, 1) >= case.local, 0)
         if case.llama4:
             return routes
         return (scores.unsqueeze(1) @ routes.view(len(x), case.top_k, -1)).squeeze(1)
@@ -118,7 +128,7 @@ def _room(device: torch.device) -> float:
 def _in_bf16(case: Case, weights: ms.ExpertWeights) -> list[torch.Tensor]:
     if weights.w2.dtype == torch.bfloat16:
         return [weights.w13, weights.w2]
-    needed = case.experts * replace(case, precision="bf16").expert_bytes
+    needed = case.local * replace(case, precision="bf16").expert_bytes
     if needed > _room(weights.w2.device):
         raise Skip(f"its BF16 copy of the weights would take {needed / 2**30:.0f} GiB")
     format, experts = format_of(weights), range(len(weights.w2))

@@ -1,4 +1,4 @@
-"""4-bit weights as vLLM holds them once a checkpoint is loaded, before any kernel repacks them."""
+"""Weights as vLLM holds them once a checkpoint is loaded, before any kernel repacks them."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,22 +7,23 @@ import torch
 from torch.nn.functional import pad
 
 import metashuffle_kernels as ms
-from metashuffle_kernels.weights import projections
+from metashuffle_kernels.weights import format_of, projections
 from metashuffle_plugin import layouts
 from metashuffle_plugin.bench.cases import Case
-from metashuffle_plugin.bench.peers import vllm_runner
 
 
-def loaded(case: Case, weights: ms.ExpertWeights) -> Any:
-    """A module with what the conversions read of vLLM's `RoutedExperts`. Its tensors are copies.
+def loaded(case: Case, weights: ms.ExpertWeights, config: Any) -> Any:
+    """A module with what the conversions read of vLLM's `RoutedExperts`.
 
-    They have the names of gpt-oss for MXFP4, ModelOpt for NVFP4 and compressed-tensors for INT4.
+    The tensors have the names of gpt-oss for MXFP4, ModelOpt for NVFP4 and compressed-tensors for
+    the rest. 4-bit ones are copies, since their conversions may work in place.
     """
     module: Any = torch.nn.Module()
     module.layer_name, module.params_dtype = "experts", torch.bfloat16
-    module.num_experts, module.hidden_size = case.experts, case.hidden
+    module.num_experts, module.hidden_size = case.local, case.hidden
     module.intermediate_size_per_partition = case.width
-    module.moe_config = vllm_runner.moe_config(case, weights.w2.device)
+    module.moe_config, module.activation = config, config.activation
+    module.weight_block_size = weights.block_shape and list(weights.block_shape)
     for each in projections(weights):
         tensors = {
             "weight_packed" if weights.format == "int4" else "weight": each.data,
@@ -40,8 +41,9 @@ def loaded(case: Case, weights: ms.ExpertWeights) -> Any:
                 tensor = layouts.PACKED_INT4.to_checkpoint(tensor)
             if name == "weight_zero_point":
                 tensor = layouts.PACKED_ZEROS.to_checkpoint(tensor)
-            copy = tensor.clone(memory_format=torch.contiguous_format)
-            setattr(module, f"{each.name}_{name}", torch.nn.Parameter(copy, requires_grad=False))
+            if case.stored.bits == 4:
+                tensor = tensor.clone(memory_format=torch.contiguous_format)
+            setattr(module, f"{each.name}_{name}", torch.nn.Parameter(tensor, requires_grad=False))
     return module
 
 
@@ -68,13 +70,13 @@ def quantization_config(case: Case) -> dict[str, Any]:
 
 
 def widened(weights: ms.ExpertWeights, case: Case) -> ms.ExpertWeights:
-    """MXFP4 weights, filled up with zeros to the sizes of a larger case."""
+    """BF16 or MXFP4 weights, filled up with zeros to the sizes of a larger case."""
     tensors: dict[str, Any] = {}
     for each, rows, inner in zip(
         projections(weights), (case.width, case.hidden), (case.hidden, case.width), strict=True
     ):
         for name, tensor, shape in (
-            (each.name, each.data, (rows, inner // 2)),
+            (each.name, each.data, (rows, inner // format_of(weights).PACKING)),
             (f"{each.name}_scale", each.scale, (rows, case.stored.groups(inner))),
             (f"{each.name}_bias", each.bias, (rows,)),
         ):
