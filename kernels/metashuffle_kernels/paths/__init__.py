@@ -3,7 +3,6 @@
 A path has two functions. `buffers` takes its scratch memory, and `launches` lists its stages.
 """
 
-from functools import cache
 from importlib import import_module
 from types import ModuleType
 
@@ -26,7 +25,6 @@ def workspace_bytes(problem: Problem, choice: Choice, tokens: int) -> int:
     return scratch.taken
 
 
-@cache
 def _path(name: str) -> ModuleType:
     """Gluon is experimental. If a path that uses it fails to import, the others still serve."""
     return import_module(f"{__name__}.{name}")
