@@ -52,7 +52,7 @@ def enable_eplb(config):
 
 
 def enlarge_batches(config):
-    config.scheduler_config.max_num_batched_tokens = 200_000
+    config.scheduler_config.max_num_batched_tokens = 2_000_000
 
 
 @dataclasses.dataclass
