@@ -309,6 +309,60 @@ class NixlBuffer(Buffer):
     dispatch, combine = Buffer.low_latency_dispatch, Buffer.low_latency_combine
 
 
+class ElasticBuffer:
+    """After deep_ep/buffers/elastic.py, without a sync: rows for the worst case, and a count."""
+
+    def __init__(self, group: dist.ProcessGroup, num_max_tokens_per_rank: int) -> None:
+        self._exact, self.num_max_tokens_per_rank = Buffer(group), num_max_tokens_per_rank
+
+    def dispatch(
+        self,
+        x: Tensor | tuple[Tensor, Tensor],
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        num_experts: int,
+        num_max_tokens_per_rank: int,
+        do_expand: bool,
+        do_cpu_sync: bool,
+        async_with_compute_stream: bool,
+    ) -> tuple[Any, Tensor, Tensor, "EPHandle", EventOverlap]:
+        assert not any((do_expand, do_cpu_sync, async_with_compute_stream))
+        assert len(topk_idx) <= num_max_tokens_per_rank <= self.num_max_tokens_per_rank
+        per_rank, _, per_expert, in_rank, _ = self._exact.get_dispatch_layout(topk_idx, num_experts)
+        rows, ids, weights, _, received, event = self._exact.dispatch(
+            x,
+            num_tokens_per_rank=per_rank,
+            is_token_in_rank=in_rank,
+            num_tokens_per_expert=per_expert,
+            topk_idx=topk_idx,
+            topk_weights=topk_weights,
+        )
+        unused = self._exact.group_size * num_max_tokens_per_rank - len(ids)
+
+        def padded(part: Tensor, value: float = torch.nan) -> Tensor:
+            return torch.cat([part, part.new_full((unused, part.shape[1]), value)])
+
+        sums = torch.stack([mask.sum() for mask in received.sent_to_us]).cumsum(0).int()
+        rows = tuple(map(padded, rows)) if isinstance(rows, tuple) else padded(rows)
+        return rows, padded(ids, 1), padded(weights), EPHandle(received, sums), event
+
+    def combine(
+        self,
+        x: Tensor,
+        handle: "EPHandle",
+        topk_weights: None,
+        async_with_compute_stream: bool,
+        allocate_on_comm_stream: bool,
+    ) -> tuple[Tensor, None, EventOverlap]:
+        rows = x[: handle.psum_num_recv_tokens_per_scaleup_rank[-1]]
+        return self._exact.combine(rows, handle.received, async_finish=async_with_compute_stream)
+
+
+class EPHandle(NamedTuple):
+    received: _Received
+    psum_num_recv_tokens_per_scaleup_rank: Tensor
+
+
 def _check(tensor: Tensor, dtype: torch.dtype, *, dims: int) -> None:
     assert (tensor.dtype, tensor.dim()) == (dtype, dims), (tensor.dtype, tensor.shape)
     assert tensor.is_contiguous()

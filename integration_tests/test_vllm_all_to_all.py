@@ -16,6 +16,7 @@ import two_ranks
 from checkpoints import Model, write_checkpoint
 
 LOW_LATENCY, NIXL, THROUGHPUT = "deepep_low_latency", "nixl_ep", "deepep_high_throughput"
+V2 = "deepep_v2"
 model_of = partial(Model, hidden=2048, width=128)  # The low-latency kernels take no smaller one.
 DEEPSEEK, LLAMA4 = model_of("deepseek", "block"), model_of("llama4", "channel", top_k=1)
 GPT_OSS = Model("gpt_oss", "mxfp4-native", width=96)  # vLLM pads it, as it does the real one.
@@ -38,6 +39,9 @@ MODES = {
     "nixl-int4": (NIXL, INT4, {}, BF16),
     "throughput-fp8-blocks": (THROUGHPUT, DEEPSEEK, {}, FP8),
     "throughput-weight-on-input": (THROUGHPUT, LLAMA4, {}, BF16),
+    "v2-fp8-blocks": (V2, DEEPSEEK, {}, FP8),
+    "v2-weight-on-input": (V2, LLAMA4, {}, BF16),
+    "v2-int4": (V2, INT4, {}, BF16),
     "throughput-mxfp4": (THROUGHPUT, GPT_OSS, {}, BF16),
 }
 
@@ -72,7 +76,10 @@ def configure(folder: Path, rank: int, backend: str, **options):
 
 def manager(rank: int, backend: str) -> SimpleNamespace:
     kind = deep_ep_wire.NixlBuffer if backend == NIXL else deep_ep_wire.Buffer
-    buffer = kind(distributed.get_ep_group().cpu_group, low_latency_mode=backend != THROUGHPUT)
+    group = distributed.get_ep_group().cpu_group
+    buffer = kind(group, low_latency_mode=backend != THROUGHPUT)
+    if backend == V2:
+        buffer = deep_ep_wire.ElasticBuffer(group, SLAB)
     sizes = dict.fromkeys(("world_size", "dp_world_size", "max_num_ep_ranks"), 2)
     return SimpleNamespace(rank=rank, get_handle=lambda _: buffer, **sizes)
 
@@ -89,7 +96,7 @@ def check_mode(folder: Path, rank: int, backend: str, model: Model, options, dty
     loaded.assert_right(x, output)
     (rows,) = received
     assert rows.dtype == dtype
-    if backend != THROUGHPUT:
+    if backend in (LOW_LATENCY, NIXL):
         assert rows.shape == (4, 2 * experts.max_num_tokens, 2048), rows.shape
 
 
@@ -116,9 +123,14 @@ if __name__ == "__main__":
     from vllm_blocks import Loaded, bare_layer, engine_config
 
     deep_ep_wire.install()
-    from vllm.model_executor.layers.fused_moe.prepare_finalize import deepep_ht, deepep_ll, nixl_ep
+    from vllm.model_executor.layers.fused_moe.prepare_finalize import (
+        deepep_ht,
+        deepep_ll,
+        deepep_v2,
+        nixl_ep,
+    )
 
-    for module in (deepep_ht, deepep_ll, nixl_ep):  # vLLM imports these only for a GPU.
+    for module in (deepep_ht, deepep_ll, deepep_v2, nixl_ep):  # vLLM imports these only for a GPU.
         names = [name for name in vars(module) if name.endswith(("PrepareAndFinalize", "_SHAPE"))]
         vars(all2all_utils).update({name: getattr(module, name) for name in names})
 

@@ -179,7 +179,6 @@ class Rank:
         config = self.configure(QWEN3, DATA | EXPERT)
         for backend, layer, message in (
             ("mooncake_ep", {}, "mooncake_ep is not supported; pass --all2all-backend deepep_low"),
-            ("deepep_v2", {}, "deepep_v2 is not supported; pass --all2all"),
             ("flashinfer_nvlink_two_sided", {"experts": 7}, "cannot split 7 experts evenly"),
             ("allgather_reducescatter", {"experts": 1, "top_k": 1}, "drop --enable-expert-par"),
         ):

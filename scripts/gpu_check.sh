@@ -11,6 +11,7 @@
 #     vllm, sglang                            Llama 4 and Qwen3 servers on random weights
 #     twenty-vllm, twenty-sglang              twenty checkpoints, beside their dequantised experts
 #     formats-vllm                            4-bit servers: reloads, sleep and perplexity
+#     deepep-vllm                             DeepEP itself, given two GPUs and the library
 #     bench                                   the layer beside its peers
 #     long-{tuning,memcheck,vllm,sglang}      all the other GPU tests, one step after another
 #
@@ -28,7 +29,8 @@ set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
 STEPS=(kernels-{small,large} sanitizer-{memcheck,racecheck} {model,speculation}-{vllm,sglang}
-    vllm sglang twenty-{vllm,sglang} formats-vllm bench long-{tuning,memcheck,vllm,sglang})
+    vllm sglang twenty-{vllm,sglang} {formats,deepep}-vllm bench
+    long-{tuning,memcheck,vllm,sglang})
 SKIPPED=77
 # Tests with tensors of many gigabytes, and those that only compile, which need no GPU.
 LARGE="past_int32 or past_32_bits"
@@ -43,6 +45,12 @@ in_engine() {
     [ -n "$python" ] || { echo "no SGLang found; set METASHUFFLE_SGLANG_PYTHON"; return $SKIPPED; }
     has "$python" "$1" || { echo "$python has no $1; set METASHUFFLE_${1^^}_PYTHON"; return 1; }
     "$python" -m pytest -s --tb short "${@:2}"
+}
+
+over_deepep() {
+    has "$vllm_python" deep_ep && (($(nvidia-smi -L | wc -l) > 1)) ||
+        { echo "it needs two GPUs and the package deep_ep"; return $SKIPPED; }
+    in_engine vllm integration_tests/test_vllm_serve_deepep.py
 }
 
 # on_triton FOLDER ARGUMENTS...: run the kernels' tests, with the folder's Triton if one is given.
@@ -128,11 +136,12 @@ wait
 step twenty-vllm "$vllm_python" integration_tests/vllm_twenty.py results/twenty-vllm
 step twenty-sglang in_engine sglang integration_tests/test_sglang_twenty.py
 step formats-vllm in_engine vllm integration_tests/test_vllm_serve_formats.py
+step deepep-vllm over_deepep
 step bench "$vllm_python" -m metashuffle_plugin.cli bench --out results/layer.json "${bench_options[@]}"
 step long-tuning python3 -m pytest -s kernels/tests/test_choices.py
 step long-memcheck python3 integration_tests/sanitize.py memcheck --all
 step long-vllm in_engine vllm integration_tests \
-    -k "not (test_serve_model or test_serve_speculation or test_vllm_serve_formats)"
+    -k "not (test_serve_model or test_serve_speculation or test_vllm_serve_formats or deepep)"
 step long-sglang in_engine sglang integration_tests/test_sglang_*.py -k "not test_sglang_twenty"
 
 printf '\nAfter %d s, with logs in results/:\n' $SECONDS

@@ -115,6 +115,11 @@ class MetaShuffleRoutedExperts(_Experts, mk.FusedMoEExpertsMonolithic):
 class MetaShuffleExperts(_Experts, mk.FusedMoEExpertsModular):
     """Takes the ids and weights that vLLM's router chose."""
 
+    @staticmethod
+    def activation_format() -> mk.FusedMoEActivationFormat:
+        """Rows whose ids are all -1 may hold anything."""
+        return mk.FusedMoEActivationFormat.PaddedStandard
+
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         # The given weights include any scaling factor.
         rule = ms.Routing(layer.top_k, weight_on_input=layer.apply_router_weight_on_input)

@@ -13,6 +13,7 @@ ALL_TO_ALL = (
     "allgather_reducescatter",
     # These send each rank only the rows for its experts, as one [T, D] tensor with global ids.
     "deepep_high_throughput",
+    "deepep_v2",
     "flashinfer_all2allv",
     "flashinfer_nvlink_one_sided",
     "flashinfer_nvlink_two_sided",

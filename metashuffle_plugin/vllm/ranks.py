@@ -65,7 +65,9 @@ def input_scale_group(config: FusedMoEConfig, quant: FusedMoEQuantConfig) -> int
 
 
 def id_dtype(config: FusedMoEConfig) -> torch.dtype:
-    return torch.int64 if config.use_deepep_ht_kernels else torch.int32
+    return (
+        torch.int64 if config.use_deepep_ht_kernels or config.use_deepep_v2_kernels else torch.int32
+    )
 
 
 def max_tokens(config: FusedMoEConfig) -> int:
