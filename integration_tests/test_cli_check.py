@@ -64,6 +64,11 @@ SERVED = {
     "both-splits": (QWEN3 | BLOCKS, "--engine sglang --tp 16 --ep 8", "E=16, D=2048, F=384"),
     "uneven": (DEEPSEEK, "--ep 24", "E=11,"),
     "all2all": (DEEPSEEK, "--ep 16 --all2all deepep_high_throughput", "E=16,"),
+    "deepep-spans": (
+        QWEN3 | BLOCKS,
+        "--engine sglang --tp 16 --all2all deepep",
+        "E=8, D=2048, F=768",
+    ),
     "ungated": (NEMOTRON, "", "top-6 of 128 experts, relu2, bfloat16"),
     "by-layer": (QWEN3 | {"moe_intermediate_size": [1536, 0, 512]}, "", "(?s)F=1536.*F=512"),
     "attention": (QWEN3 | compressed(group(8, "int", targets=["re:.*self_attn.*"])), "", "bfloat"),
@@ -97,6 +102,7 @@ def test_modelopts_file_is_not_hidden(own, beside, tmp_path):
     assert "FP8 per tensor" in text(ask(QWEN3 | {"quantization_config": own}, tmp_path))
 
 
+FLOAT16 = QWEN3 | {"dtype": "float16", "torch_dtype": "float16"}
 # The config, the options, a part of each blocker, and the options of the fix.
 BLOCKED = {
     "e5m2": (QWEN3 | quantized("fp8", fmt="e5m2"), "", ["E5M2"], "BF16.*vllm --tp 1"),
@@ -123,6 +129,8 @@ BLOCKED = {
         ["mooncake", "expert width", "attention heads"],
         "sglang --tp 4 --lora",
     ),
+    "float16-vllm": (FLOAT16, "--ep 8 --all2all nixl_ep", ["--dtype bfloat16"], "--tp 1 --ep 8"),
+    "float16-sglang": (FLOAT16, "--engine sglang --all2all deepep", ["--dtype bfloat16"], "--tp 1"),
     "not-over-deepep": (GPT_OSS, "--engine sglang --all2all deepep", ["over DeepEP"], "--tp 1"),
     "gpt-oss": (GPT_OSS | INT4, "", ["as INT4"], "BF16.*--tp 1"),
     "one-engine": (QWEN3 | {"model_type": "afmoe"}, "--engine sglang", ["past"], "vllm --tp 1"),

@@ -127,6 +127,15 @@ def test_the_default_plot_gives_way(out):
     assert json.loads(Path(out).read_text())["finished"]
 
 
+def test_a_plot_of_the_first_release_is_drawn_again_beside_its_results():
+    from matplotlib.figure import Figure
+
+    Figure().savefig("old.png")
+    assert run("bench", "--load", SAVED / "layer.json", "--plot", "old.png").exit_code == 2
+    Path("old.json").write_bytes((SAVED / "layer.json").read_bytes())
+    assert run("bench", "--load", "old.json", "--plot", "old.png").exit_code == 0
+
+
 @pytest.mark.parametrize("plot", ["run.png", "run.svg", "run.pdf"])
 def test_our_own_plot_is_drawn_again(plot):
     drawn = set()

@@ -138,7 +138,7 @@ def test_the_experts_match_the_dequantised_ones(name, tmp_path, found):
     found[name]["Worst row"] = f"{max(errors):.1%}"
     logits = sglang_twenty.compare_logits(name, blocks, DEVICE)
     found[name]["Logits: MoE blocks"] = "{logit_difference:.3f} ({yardstick:.3f})".format(**logits)
-    assert twenty_logits.agree(logits), logits
+    assert twenty_logits.agree(name, logits), logits
 
 
 @pytest.mark.gpu

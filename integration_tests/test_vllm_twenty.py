@@ -25,6 +25,6 @@ ROUTING = {
 )
 def test_experts_match_the_dequantised_checkpoint(name, tmp_path):
     result = vllm_twenty_layers.check(name, tmp_path)
-    assert twenty_logits.agree(result), result
+    assert twenty_logits.agree(name, result), result
     if name in ROUTING:
         assert result["routing"] == ROUTING[name]

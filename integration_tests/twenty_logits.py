@@ -7,10 +7,12 @@ then through a norm and a random head. The same blocks with dequantised experts 
 from collections.abc import Callable
 
 import torch
-from vllm_twenty_checkpoints import EXPERTS, VOCAB
+from block_reference import quantizes_rows
+from vllm_twenty_checkpoints import EXPERTS, TWENTY, VOCAB
 
 # The yardstick is what experts this far off do to the logits. Ours must stay under a share of it.
-ERROR, SHARE = 0.2, 0.6
+ERROR, SHARE, SHARE_IN_FP8 = 0.2, 0.1, 0.6
+_ROUNDING = 0.02  # A step of a BF16 logit from 2 to 4 is 1/64.
 _OF_THE_KV_CACHE = (".q_scale", ".k_scale", ".v_scale", ".prob_scale", "_zero_point")
 
 
@@ -71,5 +73,7 @@ def compare(logits: Callable[[], torch.Tensor], use_reference: Callable[[float],
     }
 
 
-def agree(found: dict) -> bool:
-    return found["logit_difference"] < SHARE * found["yardstick"]
+def agree(name: str, found: dict) -> bool:
+    """Where the experts hardly move the logits, as in a whole Gemma, BF16's own steps remain."""
+    share = SHARE_IN_FP8 if quantizes_rows(TWENTY[name].precision) else SHARE
+    return found["logit_difference"] < max(share * found["yardstick"], _ROUNDING)

@@ -78,10 +78,11 @@ def _row(name: str, folder: Path) -> list[str]:
         return f"{found['logit_difference']:.3f} ({found['yardstick']:.3f})"
 
     layers, ours, theirs = map(result, ("layers", "metashuffle", "triton"))
-    if "error" in layers:  # A module that is not found is one that the model's class needs.
-        verdict = "not checked" if layers["error"].startswith("ModuleNotFoundError") else "no"
-        return [name, f"{verdict}: {layers['error']}", "", "", "", cell(ours), cell(theirs)]
-    right = all(agree(found) for found in (layers, ours) if "yardstick" in found)
+    if error := layers.get("error") or ours.get("error"):
+        needs_a_library = error.startswith("ModuleNotFoundError")
+        verdict = f"{'not checked' if needs_a_library else 'no'}: {error}"
+        return [name, verdict, "", "", *map(cell, (layers, ours, theirs))]
+    right = all(agree(name, found) for found in (layers, ours) if found)
     figures = f"{layers['row_error']:.1%}", *map(cell, (layers, ours, theirs))
     return [name, "yes" if right else "no: the logits differ", layers["routing"], *figures]
 

@@ -36,7 +36,7 @@ class Verdict:
 def check(path: Path, deployment: Deployment) -> Verdict:
     ranks.check_sizes(deployment.tp, deployment.ep)
     try:
-        found = _judge(config.describe(path), deployment)
+        found = _judge(config.describe(path), deployment.resolved())
     except DenseError as error:
         found = _negative([str(error)], [])
     except UnknownError as error:

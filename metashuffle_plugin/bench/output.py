@@ -84,7 +84,13 @@ def for_results(path: Path) -> Output:
 
 
 def for_plot(path: Path) -> Output:
-    return Output(path, "a plot of ours", lambda file: PLOT_MARK.encode() in file.read_bytes())
+    return Output(path, "a plot of ours", _holds_plot)
+
+
+def _holds_plot(path: Path) -> bool:
+    """The first release left no mark, so its plots are known by the results beside them."""
+    content, beside = path.read_bytes(), path.with_suffix(".json")
+    return PLOT_MARK.encode() in content or (b"Matplotlib" in content and _holds_results(beside))
 
 
 def _holds_results(path: Path) -> bool:

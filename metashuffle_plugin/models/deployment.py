@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from metashuffle_plugin.hosts.engines import Engine
+from metashuffle_plugin.hosts.engines import SGLANG, Engine
 
 
 class Deployment(NamedTuple):
@@ -13,6 +13,12 @@ class Deployment(NamedTuple):
     ep: int = 1
     all2all: str | None = None
     lora: bool = False
+
+    def resolved(self) -> "Deployment":
+        """Under DeepEP, SGLang gives every rank experts of its own, whatever --ep-size says."""
+        ranks = max(self.tp, self.ep)
+        spans = (self.engine, self.all2all) == (SGLANG, "deepep")
+        return self._replace(tp=ranks, ep=ranks) if spans else self
 
     @property
     def options(self) -> str:

@@ -64,7 +64,7 @@ def _near(deployment: Deployment) -> Iterator[Deployment]:
     counts = sorted((count, *_RANK_COUNTS), key=lambda other: abs(math.log2(other / count)))
     layouts = [(deployment.tp, deployment.ep), *((n, ep) for n in counts for ep in (1, n))]
     for (tp, ep), all2all in product(layouts, (deployment.all2all, None)):
-        yield deployment._replace(tp=tp, ep=ep, all2all=all2all)
+        yield deployment._replace(tp=tp, ep=ep, all2all=all2all).resolved()
 
 
 def _model_refusals(model: ModelExperts, engine: Engine) -> Iterator[str]:
@@ -79,6 +79,8 @@ def _option_refusals(model: ModelExperts, deployment: Deployment) -> Iterator[st
         yield f"the all-to-all backend {backend} is not among: {', '.join(adapter.ALL_TO_ALL)}"
     elif backend in adapter.ALL_TO_ALL[1:] and model.experts % deployment.ep:
         yield f"{backend} cannot split {model.experts} experts evenly over {deployment.ep} ranks"
+    if backend in adapter.ONLY_BFLOAT16 and model.dtype == "float16":
+        yield f"{backend} does not carry float16; the engine needs --dtype bfloat16"
     if backend == "deepep" and deployment.engine == SGLANG:
         yield from filter(None, [of_sglang.deepep_refusal(model.model_type)])
 

@@ -13,6 +13,7 @@ from metashuffle_plugin.sglang import loaders
 from metashuffle_plugin.sglang.loaders import Loader, Part
 
 ALL_TO_ALL = ("none", "deepep")
+ONLY_BFLOAT16 = ("deepep",)
 NO_ALL_TO_ALL = "drop --moe-a2a-backend, since --ep-size works without it"
 
 # Types whose code in SGLang we have read for DeepEP. Some others have no path for it, or lose their

@@ -21,6 +21,7 @@ ALL_TO_ALL = (
     "deepep_low_latency",
     "nixl_ep",
 )
+ONLY_BFLOAT16 = tuple(name for name in ALL_TO_ALL if name.startswith(("deepep", "nixl")))
 
 
 def _in_place(layer: Any, quant: Any) -> ms.ExpertWeights:

@@ -5,7 +5,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
 
 from metashuffle_kernels.limits import MAX_BATCHED_ROWS, MAX_TOKENS
-from metashuffle_plugin.vllm.formats import ALL_TO_ALL
+from metashuffle_plugin.vllm.formats import ALL_TO_ALL, ONLY_BFLOAT16
 
 _ALL_GATHER, *_TO_OWNERS = ALL_TO_ALL
 
@@ -19,8 +19,7 @@ def refusal(config: FusedMoEConfig) -> str | None:
             f"the all2all backend {backend} is not supported; "
             f"pass --all2all-backend deepep_low_latency or deepep_high_throughput"
         )
-    in_bfloat16 = _sends_to_owners(config) and backend.startswith(("deepep", "nixl"))
-    if in_bfloat16 and config.in_dtype != torch.bfloat16:
+    if _sends_to_owners(config) and backend in ONLY_BFLOAT16 and config.in_dtype != torch.bfloat16:
         return f"{backend} returns results only in bfloat16; pass --dtype bfloat16"
     if experts < ranks:
         return (
