@@ -23,6 +23,7 @@ MODELS = {
     "fp8-channels": (Model("glm", "channel"), BF16),
     "int4": (Model("deepseek", "int4"), BF16),
     "nvfp4": (Model("qwen3", "nvfp4-modelopt"), BF16),
+    "fused-shared-expert": (Model("deepseek"), BF16),
 }
 CASES = [(name, mode) for name in MODELS for mode in ("normal", "low_latency")]
 
@@ -61,7 +62,10 @@ def check_block(loaded, rank: int, mode: str, dtype: torch.dtype) -> None:
     block.topk.register_forward_hook(lambda *call: routes.extend(call[-1][:2]))
     output = block(x.clone(), batch)
     assert [(rows.ndim, rows.dtype) for rows in received] == [(2 + (mode != "normal"), dtype)]
-    assert_block_matches(model, x, routes, output)
+    weights, ids = (each[:, : model.top_k] for each in routes)
+    if block.experts.num_fused_shared_experts:  # Each rank has a slot for it, after its own four.
+        ids = ids - ids // 5
+    assert_block_matches(model, x, (weights, ids), output)
 
 
 @torch.no_grad()
@@ -76,6 +80,7 @@ def run_rank(folder: Path, rank: int) -> None:
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
     for name, mode in CASES:
         (model, dtype), options = MODELS[name], {"moe_a2a_backend": "deepep", "deepep_mode": mode}
+        options["enforce_shared_experts_fusion"] = name == "fused-shared-expert"
         distributed.destroy_model_parallel()
         with sglang_stand_ins.wire():
             arguments = configure(
@@ -84,7 +89,9 @@ def run_rank(folder: Path, rank: int) -> None:
             get_resources().buffers.pop("deepep_ep_state", None)  # It keeps its first mode.
             distributed.init_distributed_environment(2, rank, local_rank=rank, backend="gloo")
             distributed.initialize_model_parallel(backend="gloo")
-            check_block(Loaded.under(arguments, model), rank, mode, dtype)
+            loaded = Loaded.under(arguments, model)
+            assert loaded.block.experts.num_local_experts == 4 + (name == "fused-shared-expert")
+            check_block(loaded, rank, mode, dtype)
         print(f"passed: {name} {mode}", flush=True)
 
 

@@ -141,6 +141,14 @@ def test_the_fallback_takes_targets_that_allow_experts(targets, runner, tmp_path
     assert resolved_view(arguments).moe_runner_backend == runner
 
 
+def test_the_fallback_reads_the_targets_of_initial_adapters(tmp_path, monkeypatch):
+    monkeypatch.setenv("METASHUFFLE_FALLBACK", "engine")
+    base = write_sglang_checkpoint(QWEN3, tmp_path / "base")
+    path = adapters.write(adapters.draw(base, "experts."), tmp_path / "adapter")
+    arguments = server_args(base, lora_paths=[f"ours={path}"], lora_backend="torch_native")
+    assert resolved_view(arguments).moe_runner_backend == "auto"
+
+
 def test_the_shared_expert_is_never_fused_out_of_an_adapters_reach(tmp_path):
     options = LORA | {"lora_target_modules": MLP}
     write_sglang_checkpoint(GLM, tmp_path)

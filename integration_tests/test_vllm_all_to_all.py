@@ -35,6 +35,7 @@ MODES = {
     "low-latency-int4": (LOW_LATENCY, INT4, {}, BF16),
     "low-latency-awq": (LOW_LATENCY, model_of("qwen3", "awq"), {}, BF16),
     "low-latency-nvfp4": (LOW_LATENCY, model_of("qwen3", "nvfp4"), {}, BF16),
+    "low-latency-padded": (LOW_LATENCY, Model("llama4", "channel", top_k=1), {}, BF16),
     "nixl-fp8-blocks": (NIXL, DEEPSEEK, {}, FP8),
     "nixl-int4": (NIXL, INT4, {}, BF16),
     "throughput-fp8-blocks": (THROUGHPUT, DEEPSEEK, {}, FP8),
@@ -84,9 +85,19 @@ def manager(rank: int, backend: str) -> SimpleNamespace:
     return SimpleNamespace(rank=rank, get_handle=lambda _: buffer, **sizes)
 
 
+def full_of_nan(empty, *sizes, **options) -> torch.Tensor:
+    tensor = empty(*sizes, **options)
+    if not tensor.is_meta:
+        tensor.untyped_storage().fill_(255)
+    return tensor
+
+
 def check_mode(folder: Path, rank: int, backend: str, model: Model, options, dtype) -> None:
     config = configure(folder, rank, backend, **options)
-    with patch.object(all2all_utils, "get_ep_all2all_manager", lambda: manager(rank, backend)):
+    with (
+        patch.object(all2all_utils, "get_ep_all2all_manager", lambda: manager(rank, backend)),
+        patch("torch.empty", partial(full_of_nan, torch.empty)),
+    ):
         loaded = Loaded.load(model, config)
     experts, received = loaded.routed_experts.quant_method.moe_kernel.fused_experts, []
     apply = experts.apply

@@ -5,7 +5,7 @@ import torch
 import vllm_adapters
 from checkpoints import Model, write_checkpoint, write_config
 from tolerances import BLOCK, worst_row
-from vllm.config import set_current_vllm_config
+from vllm.config import LoRAConfig, set_current_vllm_config
 from vllm.lora.layers import LoRAMapping
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExpert
 from vllm_blocks import DEVICE, Loaded, bare_layer, engine_config, forward_pass
 
 from metashuffle_plugin.hosts.fallback import UnsupportedError
+from metashuffle_plugin.vllm import lora
 
 pytestmark = pytest.mark.usefixtures("single_rank")
 
@@ -114,6 +115,13 @@ def test_it_is_not_ignored_where_vllm_targets_other_modules(tmp_path):
     request = served.request(1, ON_THE_EXPERTS["all"](served.checkpoint))
     with pytest.raises(UnsupportedError, match="auto and without --lora-target-modules"):
         served.manager.add_adapter(request)
+
+
+def test_granites_name_for_its_experts_is_known():
+    layer, config = "model.layers.0.block_sparse_moe", LoRAConfig()
+    lora.check_adapter("shared", ["model.layers.0.shared_mlp.input_linear"], [EXPERTS], config)
+    with pytest.raises(UnsupportedError, match="it changes routed experts"):
+        lora.check_adapter("routed", [f"{layer}.input_linear"], [f"{layer}.experts"], config)
 
 
 def test_warm_up_adapters_pass(tmp_path):

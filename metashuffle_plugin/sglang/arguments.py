@@ -36,7 +36,8 @@ def accept(server_args: Any) -> None:
     """Have SGLang build `triton` layers for us, unless the arguments rule us out."""
     settings.fallback_to_engine()  # A bad value raises now, whether it is needed or not.
     settings.forced_provider()
-    if reason := SGLANG.refusal(sglang.__version__) or refusal(server_args):
+    reason = SGLANG.refusal(sglang.__version__) or refusal(server_args)
+    if reason := reason or _lora_refusal(server_args):
         _decline(server_args, reason)
     else:
         _resolve_to(server_args, "triton")
@@ -45,7 +46,7 @@ def accept(server_args: Any) -> None:
 def check_model(server_args: Any, adjust_to_model: Callable[[Any], None]) -> None:
     """Other formats need a runner that SGLang picks only under `auto`, so they are judged here."""
     model, options = model_config_of(server_args), resolved_view(server_args)
-    if reason := _model_refusal(model, options) or _lora_refusal(options):
+    if reason := _model_refusal(model, options):
         _decline(server_args, reason)
         adjust_to_model(server_args)
         return

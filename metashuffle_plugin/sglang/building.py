@@ -5,7 +5,7 @@ from typing import Any
 
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 
-from metashuffle_plugin.hosts.fallback import refuse_or_fall_back
+from metashuffle_plugin.hosts.fallback import UnsupportedError, refuse_or_fall_back
 from metashuffle_plugin.sglang import deepep, formats, loaders, methods, translation
 from metashuffle_plugin.sglang.experts import Experts
 from metashuffle_plugin.sglang.loaders import Part
@@ -26,8 +26,12 @@ def build(initialize: Callable[..., None], layer: FusedMoE, *args: Any, **kwargs
         return
     except _RefusedError as error:
         reason = str(error)
-    refuse_or_fall_back(translation.name(layer), reason, engine="SGLang")
-    found = None if deepep.dispatches(layer) else formats.find(layer)
+    name = translation.name(layer)
+    if deepep.dispatches(layer):  # After the load, SGLang would convert for the wrong runner.
+        message = f"MetaShuffle cannot serve {name}: {reason}. Or select another MoE backend."
+        raise UnsupportedError(message)
+    refuse_or_fall_back(name, reason, engine="SGLang")
+    found = formats.find(layer)
     with methods.under_runner(found[1].runner if found else "auto"):
         initialize(layer, *args, **kwargs)
     layer.metashuffle = None

@@ -4,7 +4,6 @@ SGLang's names for a dense MLP's projections stand for the routed experts' too. 
 kept from its sight, and each adapter is judged by the tensors that it holds.
 """
 
-import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,10 +13,9 @@ from sglang.srt.lora.lora_config import get_normalized_target_modules
 from sglang.srt.runtime_context import get_lora, get_parallel
 
 from metashuffle_plugin.hosts.fallback import UnsupportedError
+from metashuffle_plugin.hosts.lora import is_in_routed_experts
 
 _EXPERT_TARGETS = {"gate_up_proj", "down_proj", "experts"}
-# Granite and Step keep a layer's experts in one module for each projection.
-_EXPERT_TENSOR = re.compile(r"\.experts\.|moe\.((in|out)put_linear|(gate|up|down)_proj)\.")
 _FIX = "Merge it into the checkpoint, or restart with --moe-runner-backend auto"
 
 
@@ -52,7 +50,7 @@ def check_config(validate: Callable[..., None], manager: Any, config: Any, refer
 
 
 def check_tensor(process: Callable[..., None], adapter: Any, name: str, *rest: Any) -> None:
-    if _EXPERT_TENSOR.search(name):
+    if is_in_routed_experts(name):
         raise _refusal(name)
     process(adapter, name, *rest)
 

@@ -41,6 +41,10 @@ def build_layer(
     config.is_lora_enabled = False  # Adapters reach all but the experts: see `lora.py`.
     reason = _initialize_with_our_experts(layer, config, initialize, quantized)
     if reason is None:
+        # vLLM clears a padded layer before a reload, but not before the first load.
+        for parameter in layer.parameters(recurse=False):
+            if getattr(parameter, "fill_on_reload", False):
+                parameter.data.zero_()
         return
     refuse_or_fall_back(name, reason, engine="vLLM")
 

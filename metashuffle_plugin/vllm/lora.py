@@ -7,6 +7,7 @@ from vllm.lora.utils import is_in_target_modules
 
 from metashuffle_kernels import settings
 from metashuffle_plugin.hosts.fallback import UnsupportedError
+from metashuffle_plugin.hosts.lora import is_in_routed_experts
 
 
 def refusal(layer_name: str) -> str | None:
@@ -29,7 +30,7 @@ def check_adapter(name: str, modules: list[str], layer_names: list[str], lora: A
     holds only some of the layers.
     """
     leaves = set(map(_leaf, layer_names))
-    if touched := [module for module in modules if leaves.intersection(module.split("."))]:
+    if touched := [m for m in modules if is_in_routed_experts(m) or leaves & set(m.split("."))]:
         fix = "restart with --moe-backend auto"
         if lora.target_modules is not None:
             fix += " and without --lora-target-modules"
