@@ -5,6 +5,7 @@ Run as a script, this file is one of the ranks.
 
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -45,6 +46,7 @@ MODES = {
     "v2-int4": (V2, INT4, {}, BF16),
     "throughput-mxfp4": (THROUGHPUT, GPT_OSS, {}, BF16),
 }
+RELOADED = ("low-latency-fp8-blocks", "low-latency-int4", "low-latency-padded")
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +54,8 @@ def logs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     for name, (_, model, *_) in MODES.items():
         write_checkpoint(model, folder / name)
+    for name in RELOADED:
+        write_checkpoint(replace(MODES[name][1], seed=1), folder / f"{name}-new")
     on_cpu = {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     on_cpu |= {"METASHUFFLE_PROVIDER": "torch", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     return two_ranks.run(__file__, folder, os.environ | on_cpu, timeout=400)
@@ -103,12 +107,16 @@ def check_mode(folder: Path, rank: int, backend: str, model: Model, options, dty
     apply = experts.apply
     experts.apply = lambda **call: (received.append(call["hidden_states"]), apply(**call))[1]
     x = loaded.tokens(TOKENS[rank], seed=rank)
-    output = loaded(x, num_tokens_across_dp=torch.tensor(TOKENS, dtype=torch.int32))
-    loaded.assert_right(x, output)
+    sizes = {"num_tokens_across_dp": torch.tensor(TOKENS, dtype=torch.int32)}
+    loaded.assert_right(x, loaded(x, **sizes))
     (rows,) = received
     assert rows.dtype == dtype
     if backend in (LOW_LATENCY, NIXL):
         assert rows.shape == (4, 2 * experts.max_num_tokens, 2048), rows.shape
+    if folder.name in RELOADED:
+        with patch.object(all2all_utils, "get_ep_all2all_manager", lambda: manager(rank, backend)):
+            loaded.reload(replace(model, seed=1), folder.with_name(f"{folder.name}-new"))
+        loaded.assert_right(x, loaded(x, **sizes))
 
 
 def check_refusals(folder: Path, rank: int) -> None:
