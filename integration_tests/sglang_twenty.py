@@ -167,9 +167,7 @@ def native_routes(
     """By the PyTorch versions of SGLang's rules."""
     config = router.topk_config
     x, logits, bias = x.cpu(), logits.float().cpu(), config.correction_bias
-    logits = logits - 1e-6 * torch.arange(
-        logits.shape[1]
-    )  # As in its kernels, the first wins a tie.
+    logits = logits - 1e-6 * torch.arange(logits.shape[1])  # The lower id wins a tie.
     rule = {"topk": config.top_k, "renormalize": config.renormalize}
     if bias is None:
         return topk.fused_topk_torch_native(x, logits, **rule)

@@ -76,4 +76,5 @@ def compare(logits: Callable[[], torch.Tensor], use_reference: Callable[[float],
 def agree(name: str, found: dict) -> bool:
     """Where the experts hardly move the logits, as in a whole Gemma, BF16's own steps remain."""
     share = SHARE_IN_FP8 if quantizes_rows(TWENTY[name].precision) else SHARE
-    return found["logit_difference"] < max(share * found["yardstick"], _ROUNDING)
+    rounding = min(_ROUNDING, SHARE_IN_FP8 * found["yardstick"])
+    return found["logit_difference"] < max(share * found["yardstick"], rounding)

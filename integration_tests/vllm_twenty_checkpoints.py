@@ -7,6 +7,7 @@ its routed experts under their real names and in their real packing. All else is
 import copy
 import json
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 import quantized_checkpoints
@@ -216,6 +217,7 @@ def write(name: str, folder: Path) -> Path:
     return folder
 
 
+@lru_cache(maxsize=2)  # A model has at most two layers with experts.
 def dequantized(name: str, layer: int) -> ms.ExpertWeights:
     """The experts that a layer of the checkpoint stands for."""
     small, model = TWENTY[name], _sizes(name)

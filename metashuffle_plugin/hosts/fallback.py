@@ -1,6 +1,7 @@
 """What every adapter does with something that MetaShuffle cannot serve."""
 
 import logging
+from typing import NoReturn
 
 from metashuffle_kernels import settings
 
@@ -9,6 +10,13 @@ logger = logging.getLogger(__name__)
 
 class UnsupportedError(ValueError):
     """MetaShuffle was selected for something that it cannot serve."""
+
+
+def refuse(subject: str, reason: str) -> NoReturn:
+    """Stop start-up over something that cannot be left to the engine."""
+    raise UnsupportedError(
+        f"MetaShuffle cannot serve {subject}: {reason}. Select another MoE backend."
+    )
 
 
 def refuse_or_fall_back(subject: str, reason: str, *, engine: str) -> None:

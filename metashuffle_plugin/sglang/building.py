@@ -5,7 +5,7 @@ from typing import Any
 
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 
-from metashuffle_plugin.hosts.fallback import UnsupportedError, refuse_or_fall_back
+from metashuffle_plugin.hosts.fallback import refuse, refuse_or_fall_back
 from metashuffle_plugin.sglang import deepep, formats, loaders, methods, translation
 from metashuffle_plugin.sglang.experts import Experts
 from metashuffle_plugin.sglang.loaders import Part
@@ -28,8 +28,7 @@ def build(initialize: Callable[..., None], layer: FusedMoE, *args: Any, **kwargs
         reason = str(error)
     name = translation.name(layer)
     if deepep.dispatches(layer):  # After the load, SGLang would convert for the wrong runner.
-        message = f"MetaShuffle cannot serve {name}: {reason}. Or select another MoE backend."
-        raise UnsupportedError(message)
+        refuse(name, reason)
     refuse_or_fall_back(name, reason, engine="SGLang")
     found = formats.find(layer)
     with methods.under_runner(found[1].runner if found else "auto"):

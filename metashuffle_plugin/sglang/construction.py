@@ -9,7 +9,7 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
 from sglang.srt.runtime_context import get_parallel
 
-from metashuffle_plugin.hosts.fallback import UnsupportedError, refuse_or_fall_back
+from metashuffle_plugin.hosts.fallback import refuse, refuse_or_fall_back
 from metashuffle_plugin.sglang import deepep, routing, translation
 from metashuffle_plugin.sglang.experts import Experts
 from metashuffle_plugin.sglang.repacking import Repacked
@@ -82,8 +82,7 @@ def _leave(layer: FusedMoE, reason: str) -> None:
     name = translation.name(layer)
     # SGLang's `triton` runner reads neither these weights nor DeepEP's rows.
     if isinstance(layer.quant_method, Repacked) or deepep.dispatches(layer):
-        message = f"MetaShuffle cannot serve {name}: {reason}. Select another MoE backend."
-        raise UnsupportedError(message)
+        refuse(name, reason)
     refuse_or_fall_back(name, reason, engine="SGLang")
     if hasattr(layer, "metashuffle"):
         layer.metashuffle.release()

@@ -17,7 +17,7 @@ def refusal(config: FusedMoEConfig) -> str | None:
     if parallel.use_passthrough_all2all or (_sends_to_owners(config) and backend not in _TO_OWNERS):
         return (
             f"the all2all backend {backend} is not supported; "
-            f"pass --all2all-backend deepep_low_latency or deepep_high_throughput"
+            "pass --all2all-backend deepep_low_latency or deepep_high_throughput"
         )
     if _sends_to_owners(config) and backend in ONLY_BFLOAT16 and config.in_dtype != torch.bfloat16:
         return f"{backend} returns results only in bfloat16; pass --dtype bfloat16"

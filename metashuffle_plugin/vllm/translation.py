@@ -4,7 +4,7 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoE
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 import metashuffle_kernels as ms
-from metashuffle_plugin.hosts.fallback import UnsupportedError
+from metashuffle_plugin.hosts.fallback import UnsupportedError, refuse
 from metashuffle_plugin.vllm import fields
 from metashuffle_plugin.vllm.formats import TABLE
 
@@ -20,9 +20,7 @@ _OPTIONS: dict[str, dict[str, float | None]] = {
 
 def expert_weights(layer: RoutedExperts, quant: FusedMoEQuantConfig) -> ms.ExpertWeights:
     if reason := fields.weights_refusal(quant):  # It is too late to leave the layer to vLLM.
-        raise UnsupportedError(
-            f"MetaShuffle cannot serve {layer.layer_name}: {reason}. Select another MoE backend."
-        )
+        refuse(layer.layer_name, reason)
     return layer.metashuffle_format.weights(layer, quant)
 
 
