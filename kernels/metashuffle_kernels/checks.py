@@ -80,12 +80,21 @@ def check_buffer(name: str, buffer: torch.Tensor) -> None:
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether the spans of memory of two tensors meet."""
+    return meets(a, b.data_ptr(), _span(b))
 
-    def end(t: torch.Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
-        return t.data_ptr() + (last + 1) * t.itemsize
 
-    return a.numel() * b.numel() > 0 and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+def meets(tensor: torch.Tensor, address: int, size: int) -> bool:
+    """Whether a tensor's span of memory meets the `size` bytes at `address`."""
+    if (distance := tensor.data_ptr() - address) >= size or size == 0:
+        return False
+    return _span(tensor) > max(-distance, 0)
+
+
+def _span(tensor: torch.Tensor) -> int:
+    if tensor.is_contiguous():  # as is any empty one
+        return tensor.nbytes
+    sizes = zip(tensor.shape, tensor.stride(), strict=True)
+    return (sum((size - 1) * stride for size, stride in sizes) + 1) * tensor.itemsize
 
 
 def _check_plain(name: str, tensor: torch.Tensor) -> None:

@@ -1,13 +1,20 @@
 """A layer without its tensors: checked and warmed up once, and shared by layers of its form."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 
 import torch
 
 from metashuffle_kernels import providers, settings
-from metashuffle_kernels.checks import check_buffer, check_choice, check_tensor, check_type, overlap
+from metashuffle_kernels.checks import (
+    check_buffer,
+    check_choice,
+    check_tensor,
+    check_type,
+    meets,
+    overlap,
+)
 from metashuffle_kernels.limits import (
     FLOAT_DTYPES,
     FP8,
@@ -24,7 +31,9 @@ from metashuffle_kernels.problem import (
     batched_example,
     describe,
     example_call,
+    forms,
 )
+from metashuffle_kernels.recent import remember
 from metashuffle_kernels.side_stream import beside
 from metashuffle_kernels.sizes import cdiv
 from metashuffle_kernels.tuning.target import has_fp8
@@ -32,6 +41,8 @@ from metashuffle_kernels.weights import ExpertWeights
 
 # Above this many tokens the routed experts fill the GPU alone, and a second stream gains nothing.
 _OVERLAP_TOKENS = 512
+
+_BESIDE_WORKSPACE = ("out", *Batch._fields, *Parameters._fields[2:])
 
 Buffer = torch.Tensor | None
 
@@ -74,6 +85,8 @@ class Prepared:
             replace(spec, partial=spec.partial or shared is not None), parameters
         )
         self._shared = None if shared is None else prepare_shared(spec, shared, parameters.weights)
+        # By the forms of calls that passed the checks: the scratch they need, and what serves them.
+        self._known: dict[Hashable, tuple[int, Callable[[Call], None]]] = {}
         self.provider = providers.prepare(self.problem, self._example(parameters, router_dtype))
 
     def warm_up(self, parameters: Parameters, router_dtype: torch.dtype) -> None:
@@ -96,19 +109,32 @@ class Prepared:
         self, parameters: Parameters, batch: Batch, out: Buffer = None, workspace: Buffer = None
     ) -> torch.Tensor:
         """Check a call and serve it. The parameters must have the form that was prepared for."""
-        if batch.counts is None:
-            self._check(parameters, batch)
+        given = (*batch, out, workspace)
+        if (known := self._known.get(key := (forms(given), *map(type, given)))) is None:
+            needed = self._check_call(parameters, batch, out, workspace)
         else:
-            self._check_batched(batch)
-        call = Call(parameters, batch, self._out(batch.x, out))
+            needed, serve = known
+        if out is None:
+            out = torch.empty(batch.x.shape, dtype=self._out_dtype, device=self.problem.device)
+        else:
+            _check_apart(out, batch.x)
+        call = Call(parameters, batch, out, workspace)
         if workspace is not None:
-            call = call._replace(workspace=self._workspace(workspace, call))
-        if batch.x.numel():
-            self._serve(call)
-        return call.out
+            _check_workspace_apart(call, needed)
+        if known is None:
+            serve = self._way_to_serve(call)
+            remember(self._known, key, (needed, serve))
+        serve(call)
+        return out
+
+    def _way_to_serve(self, call: Call) -> Callable[[Call], None]:
+        if self._shared is None and call.out.numel() and len(call.out) <= PIECE_TOKENS:
+            return self.provider.bind(call)
+        return self._serve
 
     def _serve(self, call: Call) -> None:
-        for piece in call.pieces(PIECE_TOKENS):  # the batched layout has too few experts to be cut
+        # The batched layout has too few experts to be cut.
+        for piece in call.pieces(PIECE_TOKENS) if call.out.numel() else ():
             if self._shared is None:
                 self.provider.run(piece)
             else:
@@ -182,27 +208,39 @@ class Prepared:
             if not has_fp8(device):
                 raise ValueError("an FP8 x needs compute capability 8.9; pass x unquantised")
 
-    def _out(self, x: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-        if out is None:
-            return x.new_empty(x.shape, dtype=self._out_dtype)
-        check_tensor("out", out, x.shape, (self._out_dtype,), x.device)
-        check_buffer("out", out)
-        in_place = x.data_ptr() == out.data_ptr() and x.is_contiguous() and x.dtype == out.dtype
-        if not in_place and overlap(out, x):
-            raise ValueError("out overlaps x; pass x itself, or a buffer apart from it")
-        return out
-
-    def _workspace(self, workspace: torch.Tensor, call: Call) -> torch.Tensor:
+    def _check_call(
+        self, parameters: Parameters, batch: Batch, out: Buffer, workspace: Buffer
+    ) -> int:
+        """All that does not depend on addresses. Returns the bytes that it uses of a workspace."""
+        if batch.counts is None:
+            self._check(parameters, batch)
+        else:
+            self._check_batched(batch)
+        if out is not None:
+            check_tensor("out", out, batch.x.shape, (self._out_dtype,), batch.x.device)
+            check_buffer("out", out)
+        if workspace is None:
+            return 0
         check_tensor("workspace", workspace, None, None, self.problem.device)
         check_buffer("workspace", workspace)
-        if workspace.nbytes < (needed := self.provider.workspace_bytes(len(call.out))):
+        if workspace.nbytes < (needed := self.provider.workspace_bytes(len(batch.x))):
             raise ValueError(
-                f"workspace has {workspace.nbytes} bytes, and {len(call.out)} tokens need "
+                f"workspace has {workspace.nbytes} bytes, and {len(batch.x)} tokens need "
                 f"{needed}; size it with workspace_bytes()"
             )
-        workspace = workspace.view(-1).view(torch.uint8)[:needed]
-        others = {"out": call.out} | call.batch._asdict() | call.parameters._asdict()
-        for name, other in others.items():
-            if isinstance(other, torch.Tensor) and overlap(workspace, other):
-                raise ValueError(f"workspace overlaps {name}; pass a buffer apart from it")
-        return workspace
+        return needed
+
+
+def _check_apart(out: torch.Tensor, x: torch.Tensor) -> None:
+    in_place = x.data_ptr() == out.data_ptr() and x.is_contiguous() and x.dtype == out.dtype
+    if not in_place and overlap(out, x):
+        raise ValueError("out overlaps x; pass x itself, or a buffer apart from it")
+
+
+def _check_workspace_apart(call: Call, needed: int) -> None:
+    """Of a workspace, only the bytes that are `needed` count."""
+    assert call.workspace is not None
+    first, others = call.workspace.data_ptr(), (call.out, *call.batch, *call.parameters[2:])
+    for name, other in zip(_BESIDE_WORKSPACE, others, strict=True):
+        if other is not None and meets(other, first, needed):
+            raise ValueError(f"workspace overlaps {name}; pass a buffer apart from it")

@@ -1,6 +1,6 @@
 """A layer in records: its options, its tensors, its static description, and one call."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from metashuffle_kernels.formats.base import Format
 from metashuffle_kernels.limits import FLOAT_DTYPES, FP8, MAX_EXPERTS, MAX_TOKENS, SCALE_BLOCK_SIZES
 from metashuffle_kernels.options import Activation, Routing
 from metashuffle_kernels.sizes import cdiv
-from metashuffle_kernels.weights import ExpertWeights, format_of
+from metashuffle_kernels.weights import ExpertWeights, format_of, tensors_of
 
 _FIELDS = tuple(ExpertWeights.__dataclass_fields__)
 
@@ -74,12 +74,29 @@ class Parameters(NamedTuple):
     def form(self) -> Hashable:
         """All that kernels are compiled for: everything but the tensors' addresses and values."""
         return tuple(
-            (place, t.dtype, t.shape, t.stride(), t.device, t.data_ptr() % 16)
-            if isinstance(t, torch.Tensor)
-            else (place, repr(t))
-            for place, t in enumerate(self.contents())
-            if t is not None
+            [
+                _form_of(e) if isinstance(e, ExpertWeights) else e if e is None else forms((e,))
+                for e in self
+            ]
         )
+
+
+def _form_of(weights: ExpertWeights) -> Hashable:
+    return forms(tensors_of(weights)), repr((weights.block_shape, weights.gated, weights.format))
+
+
+def forms(values: Iterable[object]) -> Hashable:
+    """Of tensors, all but their addresses and values. Anything else may take a tensor's place."""
+    return tuple(
+        [
+            None
+            if t is None
+            else (t.dtype, t.shape, t.stride(), t.device, t.data_ptr() & 15)
+            if isinstance(t, torch.Tensor)
+            else repr(t)
+            for t in values
+        ]
+    )
 
 
 @dataclass(frozen=True)
@@ -202,7 +219,7 @@ class Call(NamedTuple):
     parameters: Parameters
     batch: Batch
     out: torch.Tensor  # [T, D]
-    workspace: torch.Tensor | None = None  # uint8
+    workspace: torch.Tensor | None = None  # contiguous
 
     def rows(self, index: slice | torch.Tensor) -> "Call":
         return self._replace(batch=self.batch.rows(index), out=self.out[index])

@@ -1,7 +1,8 @@
 """The experts' weights, and the checks that hold for every format."""
 
 from copy import deepcopy
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -127,6 +128,10 @@ class ExpertWeights:
     def __setstate__(self, state: dict[str, Any]) -> None:
         fp8 = {name: state[name].view(FP8) for name in state.pop("fp8", ())}
         vars(self).update(state | fp8)
+
+
+# The fields that may hold a tensor, in order.
+tensors_of = attrgetter(*(f.name for f in fields(ExpertWeights) if "Tensor" in str(f.type)))
 
 
 def projections(w: ExpertWeights) -> tuple[Projection, Projection]:

@@ -13,6 +13,7 @@ from offline_compile import compile_for
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import paths, tuning
+from metashuffle_kernels.binding.arguments import parameters_of
 from metashuffle_kernels.paths import batched
 from metashuffle_kernels.prepared import as_batched
 from metashuffle_kernels.problem import (
@@ -42,6 +43,7 @@ LAYERS = [
     ("fp8-channel", LLAMA4, torch.int32, 8, 256, {"dtype": torch.float32}),
     ("fp8-static", ms.Routing(2), torch.int32, 8, 256, {"precise": True}),
     ("bf16", ms.Routing(2), torch.int32, 2, 2048, {}),
+    ("fp8-block32", ms.Routing(2), torch.int32, 8, 160, {}),
     ("bf16", TOP22, torch.float32, 64, 128, {"activation": SITU, "biased": True}),
     ("int4-128z", ms.Routing(2), torch.int32, 8, 384, {"activation": RELU2, "fp8": True}),
 ]
@@ -83,6 +85,13 @@ def batched_launches(target, spec, parameters):
         yield from zip(*passes, strict=True)
 
 
+def declared_sizes(ptx):
+    """Of a kernel's parameters, in bytes."""
+    entry = re.search(r"\.entry \w+\((.*?)\)", ptx, re.DOTALL)[1]
+    found = re.findall(r"\.[ub](\d+) [^,\[]*(?:\[(\d+)\])?", entry)
+    return [int(bits) // 8 * int(count or 1) for bits, count in found]
+
+
 def main(architecture):
     # The later layers only steer the choice among Hopper's kernels.
     for layer in LAYERS if architecture == 90 else LAYERS[:6]:
@@ -101,6 +110,8 @@ def main(architecture):
             # Ours are numbered in registers, so these are the ones that Triton chose.
             named = re.findall(r"\bbar(?:rier)?\.(?:sync|arrive)\s+(\d+)", kernel.asm["ptx"])
             facts["last_barrier"] = max(map(int, named), default=0)
+            facts["declared"] = declared_sizes(kernel.asm["ptx"])
+            facts["bound"] = [parameter.size for parameter in parameters_of(launch, kernel)]
             print(json.dumps(facts))
 
 

@@ -191,10 +191,10 @@ def test_memory_is_sized_by_the_local_experts(monkeypatch):
     expert_map[40:48] = torch.arange(8)
     layers = [layer_of(weights, expert_map=m, batched=True) for m in (None, expert_map)]
     scratches = []
-    monkeypatch.setattr(batched, "Scratch", lambda d: scratches.append(Scratch(d)) or scratches[-1])
+    monkeypatch.setattr(batched, "Scratch", lambda *a: scratches.append(s := Scratch(*a)) or s)
     for layer in layers:
         assert layer.batched(**call).shape == (8, 16, D)
-    assert scratches[0].taken == scratches[1].taken < 1.1 * 8 * 16 * (D + F)
+    assert scratches[0].taken == scratches[-1].taken < 1.1 * 8 * 16 * (D + F)
 
 
 @every_provider

@@ -37,12 +37,13 @@ def compile_variants(architecture, triton=None):
 def test_hopper_kernels(triton):
     assert triton is None or Path(triton, "triton").is_dir()
     kernels = compile_variants(90, triton)
-    stages = "select scan place shuffle quantize spread gemv grouped_gemm pipelined_gemm"
+    stages = "scout select scan place shuffle quantize spread gemv grouped_gemm pipelined_gemm"
     stages += " combine clear interleave units gemv_packed packed_gemm plan_counts convert"
     assert {k["name"].strip("_") for k in kernels} == {f"{s}_kernel" for s in stages.split()}
     for kernel in kernels:
         assert kernel["shared"] <= HOPPER_SHARED_BYTES, kernel
         assert kernel["serves_any_batch"], kernel
+        assert kernel["bound"] == kernel["declared"], kernel
         assert "griddepcontrol" in kernel["instructions"], kernel
         if "gemm" in kernel["name"]:
             assert "wgmma" in kernel["instructions"] or kernel["narrow"], kernel
@@ -58,4 +59,5 @@ def test_portable_kernels(architecture):
     for kernel in kernels:
         assert kernel["shared"] <= PORTABLE_SHARED_BYTES, kernel
         assert kernel["serves_any_batch"], kernel
+        assert kernel["bound"] == kernel["declared"], kernel
         assert kernel["instructions"] == [], kernel

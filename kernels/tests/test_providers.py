@@ -65,6 +65,7 @@ def test_portable_kernels_take_over_if_the_tuned_ones_fail_to_build(monkeypatch,
     assert_rows_close(layer(x, logits), reference_moe(x, logits, weights, routing), "bf16")
 
 
+@pytest.mark.gpu
 def test_strides_that_vary_with_the_batch_do_not_make_a_provider_grow():
     layer = ms.MoELayer(
         random_weights(2, 32, 32, "bf16"), ms.Routing(1), max_tokens=16, provider="triton"
@@ -72,7 +73,7 @@ def test_strides_that_vary_with_the_batch_do_not_make_a_provider_grow():
     for tokens in range(13, 17):
         x = torch.ones(32, tokens, dtype=torch.bfloat16, device=DEVICE).T
         layer(x, x[:, :2])
-    assert len(layer._prepared.provider._kernels) == 1
+    assert len(layer._prepared.provider._launcher._kernels) == 1
 
 
 def test_calls_of_the_function_share_one_preparation(monkeypatch):

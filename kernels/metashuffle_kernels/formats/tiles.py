@@ -70,11 +70,19 @@ def stored_row(w: Weights, part: tl.tensor, channel: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_tile(w: Weights, at: Place, DTYPE: tl.constexpr) -> tl.tensor:
-    offset = at.expert.to(tl.int64) * w.EXPERT_STRIDE
-    offset = offset + stored_row(w, at.part, at.channels).to(tl.int64) * w.CHANNEL_STRIDE
-    stored = tl.load(w.data + offset + at.inner // w.PACKING, at.mask, other=0.0)
-    return decode(w, stored, at, DTYPE)
+def channel_pointers(
+    w: Weights, expert: tl.tensor, part: tl.tensor, channel: tl.tensor
+) -> tl.tensor:
+    offset = expert.to(tl.int64) * w.EXPERT_STRIDE
+    return w.data + (offset + stored_row(w, part, channel).to(tl.int64) * w.CHANNEL_STRIDE)
+
+
+@triton.jit
+def load_stored(w: Weights, at: Place, ONCE: tl.constexpr = False) -> tl.tensor:
+    """For `decode`. Weights that are read only ONCE are the first to leave the caches."""
+    POLICY: tl.constexpr = "evict_first" if ONCE else ""
+    pointers = channel_pointers(w, at.expert, at.part, at.channels) + at.inner // w.PACKING
+    return tl.load(pointers, at.mask, other=0.0, eviction_policy=POLICY)
 
 
 @triton.jit
@@ -114,7 +122,14 @@ def inner_scale(w: Weights, at: Place, first: tl.tensor) -> tl.tensor:
 def sum_scale(
     w: Weights, expert: tl.tensor, part: tl.constexpr, channel: tl.tensor, inner: tl.tensor
 ) -> tl.tensor:
-    """The scale of the weight at (channel, inner). A channel past the end reads as the last."""
+    return as_float32(tl.load(sum_scale_pointer(w, expert, part, channel, inner)))
+
+
+@triton.jit
+def sum_scale_pointer(
+    w: Weights, expert: tl.tensor, part: tl.tensor, channel: tl.tensor, inner: tl.tensor
+) -> tl.tensor:
+    """To the scale of the weight at (channel, inner). A channel past the end reads as the last."""
     if w.SCALE_CHANNELS == 1 and w.SCALE_INNER:  # only so many scales can pass 2³¹
         expert = expert.to(tl.int64)
     pointer = w.scale + (expert * w.SCALE_EXPERT_STRIDE + part * w.SCALE_PART_STRIDE)
@@ -123,7 +138,7 @@ def sum_scale(
         pointer = pointer + block * w.SCALE_CHANNEL_STRIDE
     if w.SCALE_INNER:
         pointer = pointer + inner // w.SCALE_INNER * w.SCALE_INNER_STRIDE
-    return as_float32(tl.load(pointer))
+    return pointer
 
 
 @triton.jit

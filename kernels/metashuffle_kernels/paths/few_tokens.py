@@ -11,6 +11,7 @@ from metashuffle_kernels.stages.gemm.gemv import Gemv
 from metashuffle_kernels.stages.gemm.gemv_launch import gemv
 from metashuffle_kernels.stages.launch import Launch
 from metashuffle_kernels.stages.operands import Rows, as_rows, dense, with_static_scale
+from metashuffle_kernels.stages.route.scout import scout
 from metashuffle_kernels.stages.route.shuffle import Routes, select
 from metashuffle_kernels.tuning.choice import Direct
 
@@ -38,9 +39,12 @@ def launches(problem: Problem, choice: Direct, call: Call, b: Buffers) -> list[L
     hidden = with_static_scale(b.hidden, call.parameters.weights.intermediate_scale)
     top_k, by_route, by_token = constants(problem.top_k, False, True)
     out = as_rows(dense(call.out))
-    up_codes, down_codes = inputs.codes(problem, call) if choice.up.depth else (None, None)
+    up_codes, down_codes = inputs.codes(problem, call) if choice.up.packed else (None, None)
+    routing = (inputs.router(problem, call), call.batch, b.routes)
     return [
-        select(inputs.router(problem, call), call.batch, b.routes, None, choice.select),
+        scout(*routing, w13, choice.scouted)
+        if choice.scouted
+        else select(*routing, None, choice.select),
         *quantizing,
         gemv(Gemv(x, w13, hidden, b.routes, up, top_k, by_route), choice.up, up_codes),
         gemv(Gemv(hidden, w2, out, b.routes, down, top_k, by_token), choice.down, down_codes),

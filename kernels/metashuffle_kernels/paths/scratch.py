@@ -15,7 +15,8 @@ _ALIGNMENT = 128
 
 class Scratch:
     def __init__(self, device: torch.device, workspace: torch.Tensor | None = None) -> None:
-        self._device, self._workspace, self.taken = device, workspace, 0
+        self._device, self.taken = device, 0
+        self._workspace = None if workspace is None else workspace.view(-1).view(torch.uint8)
 
     def take(self, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
         first, size = self.taken, prod(shape) * dtype.itemsize

@@ -1,6 +1,7 @@
 """What a provider is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from metashuffle_kernels.problem import Call, Kind, Problem
 
@@ -29,6 +30,10 @@ class Provider(ABC):
         """Write every row of `call.out`, or every counted one. It has at least one row."""
         self.warm_up(call)
         self._run(call)
+
+    def bind(self, call: Call) -> Callable[[Call], None]:
+        """`run`, or something quicker for calls whose tensors have the forms of this one's."""
+        return self.run
 
     def workspace_bytes(self, tokens: int) -> int:
         """The scratch memory that any call of up to `tokens` tokens can take from a workspace."""

@@ -1,13 +1,13 @@
 """The layer on our Triton kernels, tuned for the GPU or portable."""
 
-from collections.abc import Hashable
+from collections.abc import Callable
 from functools import cache
 from typing import ClassVar
 
 import torch
-from triton.compiler import CompiledKernel
 
 from metashuffle_kernels import paths, tuning
+from metashuffle_kernels.binding.launcher import Launcher
 from metashuffle_kernels.limits import FP8
 from metashuffle_kernels.paths import batched
 from metashuffle_kernels.problem import Call, Problem, batched_example
@@ -27,7 +27,7 @@ class PortableProvider(Provider):
         super().__init__(problem)
         self._target = target_of(problem.device, self.tuned)
         self._regular = False
-        self._kernels: dict[Hashable, list[CompiledKernel]] = {}
+        self._launcher = Launcher(problem.device, self._target.chained, self._launches)
         self._choice = cache(self._choose)
         self._batched_choice = cache(self._choose_batched)
         self._workspace_bytes = cache(self._largest_workspace)
@@ -47,6 +47,7 @@ class PortableProvider(Provider):
             launch.compile_all([step for chain in chains for step in chain], chained)
             for chain in chains:
                 launch.run(chain, chained)
+            self._launcher.admit([step for chain in chains for step in chain])
 
     def _routed_chains(self, example: Call) -> list[list[launch.Launch]]:
         """T is no part of a compiled kernel, so one padding row takes each choice everywhere."""
@@ -66,21 +67,19 @@ class PortableProvider(Provider):
     def workspace_bytes(self, tokens: int) -> int:
         return self._workspace_bytes(tokens)
 
+    def bind(self, call: Call) -> Callable[[Call], None]:
+        self.warm_up(call)
+        return self._launcher.bind(call)
+
     def _run(self, call: Call) -> None:
-        kind, chained = call.batch.kind, self._target.chained
-        choice: Choice
-        if call.batch.counts is None:
-            choice = self._choice(tuning.bucket(len(call.out)), kind.x_group)
-            launches = paths.forward(self.problem, choice, call)
-        else:
-            choice = self._batched_choice(kind.x_group)
-            launches = batched.forward(self.problem, choice, call)
-        with torch.cuda.device_of(call.out):  # Triton launches on the current device
-            # Triton specialises on nothing else: not on T or M, and inputs reach it in one layout.
-            if (kernels := self._kernels.get((choice, kind))) and not launch.INTERPRETED:
-                launch.run_again(launches, kernels, chained)
-            else:
-                self._kernels[choice, kind] = launch.run(launches, chained)
+        self._launcher.run(call)
+
+    def _launches(self, call: Call) -> list[launch.Launch]:
+        x_group = call.batch.x_group
+        if call.batch.counts is not None:
+            return batched.forward(self.problem, self._batched_choice(x_group), call)
+        choice = self._choice(tuning.bucket(len(call.out)), x_group)
+        return paths.forward(self.problem, choice, call)
 
     def _choose(self, tokens: int, x_group: int) -> Choice:
         return tuning.choose(self.problem, self._target, tokens, self._regular, x_group)

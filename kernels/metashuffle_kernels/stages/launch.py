@@ -67,21 +67,22 @@ def _tensors(record: object) -> Iterator[torch.Tensor]:
             yield from _tensors(field)
 
 
-def run(launches: Sequence[Launch], chained: bool = False) -> list[CompiledKernel]:
-    """Return the kernels that Triton found or compiled for the launches."""
+def run(launches: Sequence[Launch], chained: bool = False) -> None:
     if chained:
         check_chain(launches)
-    return [each.kernel[each.grid](*each.args, **each.keywords(chained)) for each in launches]
+    for each in launches:
+        each.kernel[each.grid](*each.args, **each.keywords(chained))
 
 
-def run_again(launches: Sequence[Launch], kernels: list[CompiledKernel], chained: bool) -> None:
-    """Skip Triton's search for the kernels, which takes longer than the rest of a call.
+def loaded(launch: Launch, chained: bool) -> CompiledKernel:
+    """The launch's kernel, on the current device."""
+    kernel = compiled(launch, chained)
+    _ = kernel.run  # this loads it
+    return kernel
 
-    Nothing is checked. The launches may differ from those that `run` got only in their grids, in
-    unspecialised arguments, and in the addresses and lengths of tensors that are aligned alike.
-    """
-    for launch, kernel in zip(launches, kernels, strict=True):
-        kernel[(*launch.grid, 1, 1)[:3]](*launch.args, chained)
+
+def compiled(launch: Launch, chained: bool) -> CompiledKernel:
+    return launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.keywords(chained))
 
 
 def compile_all(launches: Sequence[Launch], chained: bool) -> None:
@@ -90,7 +91,7 @@ def compile_all(launches: Sequence[Launch], chained: bool) -> None:
     def compile_on(pool: ThreadPoolExecutor) -> None:
         with triton.AsyncCompileMode(pool):
             for launch in launches:
-                launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.keywords(chained))
+                compiled(launch, chained)
 
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         # After a compile error Triton 3.6 leaves the mode switched on; the copy contains that.

@@ -52,8 +52,13 @@ def row_pointers(rows: Rows, row: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_scale(rows: Rows, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """The scale of the element at (row, column), which must lie inside the matrix."""
+    return tl.load(row_scale_pointer(rows, row, column))
+
+
+@triton.jit
+def row_scale_pointer(rows: Rows, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """To the scale of the element at (row, column), which must lie inside the matrix."""
     pointer = rows.scale + row * rows.SCALE_STRIDE
     if rows.GROUP:
         pointer = pointer + column // rows.GROUP
-    return tl.load(pointer)
+    return pointer

@@ -50,8 +50,10 @@ def choose(
     if path == "few_tokens" or (not path and _few_tokens_pay(problem, target, tokens, unpacks)):
         slicings = rules.packed_slicings if unpacks else rules.slicings
         up, down = map(force.apply, ("up", "down"), slicings(problem, tokens, target.sms))
+        scouts = target.architecture and regular and problem.format.NATIVE
+        scouted = force.take("scouted", rules.scouted_mib(tokens)) if scouts else 0
         force.check_used("few_tokens")
-        return Direct("few_tokens", Shuffling(2, 1, _bins(problem.experts), 1), up, down)
+        return Direct("few_tokens", Shuffling(2, 1, _bins(problem.experts), 1), up, down, scouted)
     if packs and path in ("", "packed"):
         return _packed(problem, target, tokens, load, force)
 
@@ -81,6 +83,8 @@ def choose(
         raise ValueError("the pipelined path cannot serve these weights on this GPU")
     spread = up.pipelined and not problem.quantizes
     spread = spread and force.take("spread", rules.spreading_pays(up_shape, actual))
+    if up.pipelined and problem.top_k > 1 and not spread:
+        up = up._replace(held=force.take("held", rules.HELD_MIB))
     force.check_used(path := "pipelined" if up.pipelined else "grouped")
     how = choose_shuffling(tokens, problem.global_experts, problem.experts, problem.top_k)
     return Sorted(path, how, block_m, up, down, spread)
@@ -133,6 +137,8 @@ def _few_tokens_pay(problem: Problem, target: Target, tokens: int, unpacks: bool
     load = _load(problem, tokens)
     if unpacks:
         return tokens <= 16 and target.rules.packed_few_tokens_pay(problem, load)
+    if target.architecture and problem.format.NATIVE:
+        return target.rules.few_tokens_pay(problem, tokens, load)
     if tokens > 8 or load.rows > 1.3:
         return False
     # Unpacking narrow weights is slower than the memory, so the saving lasts for so many only.

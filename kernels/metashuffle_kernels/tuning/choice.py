@@ -41,7 +41,8 @@ class Slicing(NamedTuple):
     channel_warps: int
     run_warps: int
     pinned: bool = True  # use the Gluon kernel, which pins each run to one thread
-    depth: int = 0  # of the kernel for 4-bit weights, the steps in flight; 0 for the others
+    depth: int = 1  # the steps whose loads are in flight together
+    packed: bool = False  # use the kernel for 4-bit weights
 
 
 class Tiling(NamedTuple):
@@ -55,6 +56,7 @@ class Tiling(NamedTuple):
     tma: bool = False  # use Hopper's TMA and WGMMA
     blocks: int = 0  # of a persistent kernel; 0 for a block for each tile
     span: int = 1  # in the packed kernel, the adjacent column tiles that a block claims
+    held: int = 0  # in the pipelined kernel, the MiB of input rows to hold in L2
 
     @property
     def pipelined(self) -> bool:
@@ -68,6 +70,7 @@ class Direct(NamedTuple):
     select: Shuffling
     up: Slicing
     down: Slicing
+    scouted: int = 0  # the MiB of weights that routing prefetches; see `scout`
 
 
 class Sorted(NamedTuple):

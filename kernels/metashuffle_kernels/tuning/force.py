@@ -12,6 +12,8 @@ _KEYS = (
     "block_m",
     "spread",
     "fp8",
+    "scouted",
+    "held",
     *(f"{g}.{name}" for g in ("up", "down") for name in _FIELDS),
 )
 

@@ -5,7 +5,10 @@ from metashuffle_kernels.tuning.choice import GemmShape, Load, Slicing, Tiling
 
 
 def slicings(problem: Problem, tokens: int, sms: int) -> tuple[Slicing, Slicing]:
-    return (Slicing(channels=32, runs=16, channel_warps=4, run_warps=1, pinned=False),) * 2
+    depth = 2 if problem.format.NATIVE else 1  # decoding takes the registers
+    return (
+        Slicing(channels=32, runs=16, channel_warps=4, run_warps=1, pinned=False, depth=depth),
+    ) * 2
 
 
 def block_m(load: Load, item_bytes: int) -> int:

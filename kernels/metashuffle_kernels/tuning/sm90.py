@@ -8,6 +8,8 @@ from metashuffle_kernels.sizes import cdiv, ceil_pow2
 from metashuffle_kernels.tuning.choice import GemmShape, Load, Slicing, Tiling
 
 _SHARED_BYTES = 224 << 10  # for the pipelined kernel's ring and epilogues
+_MOST_STAGES = 6  # of that ring, which takes a named barrier for each
+HELD_MIB = 20  # of gathered rows, in an L2 of 50 that has a copy of much in each of its halves
 
 
 def spreading_pays(up: GemmShape, load: Load) -> bool:
@@ -15,23 +17,38 @@ def spreading_pays(up: GemmShape, load: Load) -> bool:
     return load.rows >= 128 and up.parts * up.channels >= 3072
 
 
+def few_tokens_pay(problem: Problem, tokens: int, load: Load) -> bool:
+    """For native weights. Larger batches leave more room for routing that favours some experts."""
+    return tokens <= 16 and load.rows <= (1.3 if tokens <= 8 else 1.25)
+
+
+def scouted_mib(tokens: int) -> int:
+    """About what memory delivers until the up kernel has its routes. More would hold that up."""
+    return 5 if tokens <= 2 else 0
+
+
 def slicings(problem: Problem, tokens: int, sms: int) -> tuple[Slicing, Slicing]:
+    """A thread has about eight runs in flight, and channels share the conversion of its vector."""
     item_bytes = problem.format.stored.itemsize
-    up_bytes, down_bytes = problem.hidden * item_bytes, problem.width * item_bytes
-    if item_bytes == 1:
-        # More channels share the cost of converting the vector, and of the final sum.
-        up = _slicing(4, up_bytes, 128 if up_bytes <= 2048 else 64)
+    up_runs = cdiv(problem.hidden * item_bytes, 16)
+    down_runs = cdiv(problem.top_k * problem.width * item_bytes, 16)
+    up_channels = 1 if tokens == item_bytes == 1 and up_runs > 256 else 2
+    tight = tokens > 2 and problem.quantizes  # arithmetic is then nearly the limit
+    steps = (4, 2) if problem.format.NATIVE else (1, 1)  # decoding takes the registers
+    return _slicing(up_channels, up_runs, steps[0], tight), _slicing(4, down_runs, steps[1], tight)
+
+
+def _slicing(channels: int, channel_runs: int, most_steps: int, tight: bool) -> Slicing:
+    """Blocks of four warps, with `channels` for each thread. If `tight`, next to none idle."""
+    runs = min(max(ceil_pow2(channel_runs), 32), 128)
+    while tight and runs > 32 and cdiv(channel_runs, runs) * runs > 1.1 * channel_runs:
+        runs //= 2
+    steps, channel_warps = cdiv(channel_runs, runs), 128 // runs
+    if tight:
+        depth = max(n for n in range(1, most_steps + 2) if steps % n == 0)
     else:
-        up = _slicing(1, up_bytes, 128)
-    channels = 8 if tokens * problem.hidden >= 32 * sms and down_bytes <= 4096 else 4
-    return up, _slicing(channels, problem.top_k * down_bytes, 128)
-
-
-def _slicing(channels: int, channel_bytes: int, most_runs: int) -> Slicing:
-    """Blocks of four warps, which take more channels where those are short."""
-    runs = min(max(ceil_pow2(cdiv(channel_bytes, 16)), 32), most_runs)
-    channel_warps = 128 // runs
-    return Slicing(max(channels, channel_warps), runs, channel_warps, 4 // channel_warps)
+        depth = cdiv(steps, cdiv(steps, most_steps))
+    return Slicing(channels * channel_warps, runs, channel_warps, 4 // channel_warps, depth=depth)
 
 
 def block_m(load: Load, item_bytes: int) -> int:
@@ -46,23 +63,23 @@ def tiling(shape: GemmShape, load: Load, block_m: int, sms: int) -> Tiling:
     if block_m < 128:
         return _streaming_tiling(shape, load, sms)
     block_k = min(line, shape.scale_inner or line)
-    if not shape.regular or 32 in (shape.scale_inner, shape.scale_channels):
+    if not shape.regular:
         return Tiling(128 // shape.parts, block_k, stages=4, warps=8, band=8, tma=True)
     # A band pays where one expert's weights would not stay in L2 from one tile to the next.
     matrix_bytes = shape.parts * shape.channels * shape.inner * shape.item_bytes
     band = 8 if matrix_bytes > 8 << 20 else 1
     panel = 64 if _narrow_panels_pay(shape, load) else 128
     ring_bytes = _SHARED_BYTES - block_m * 128 * shape.out_bytes
-    stages = ring_bytes // ((block_m + 2 * panel) * block_k * shape.item_bytes)
+    stages = min(ring_bytes // ((block_m + 2 * panel) * block_k * shape.item_bytes), _MOST_STAGES)
     return Tiling(panel, block_k, stages, band=band, tma=True, blocks=sms)
 
 
 def _narrow_panels_pay(shape: GemmShape, load: Load) -> bool:
-    if shape.item_bytes == 1:
-        return shape.scale_channels == 64  # a panel lies in one scale block
-    # They spread the work more evenly while memory is the limit, and overhang the edge by less.
+    """They overhang the edge by less, and spread the work more evenly while memory is the limit."""
     wide = 256 // shape.parts
     overhangs = cdiv(shape.channels, wide) * wide >= 1.25 * shape.channels
+    if shape.item_bytes == 1:  # they would halve the next GEMM's steps, unless its blocks do
+        return overhangs and 0 < shape.scale_channels <= 64 and shape.scale_inner > 0
     return overhangs or (load.rows <= 96 and shape.inner >= 256)
 
 
@@ -94,7 +111,7 @@ def packed_slicings(problem: Problem, tokens: int, sms: int) -> tuple[Slicing, S
     """A warp takes 16 channels of 128 inner values in a step. Few routes need more warps each."""
 
     def slicing(channels: int, warps: int, depth: int) -> Slicing:
-        return Slicing(channels, 4 * warps, 1, warps, depth=depth)
+        return Slicing(channels, 4 * warps, 1, warps, depth=depth, packed=True)
 
     few, slots = tokens * problem.top_k <= 16, ceil_pow2(problem.top_k)
     up_warps = min(8 if few else 4, ceil_pow2(cdiv(problem.hidden, 128)))

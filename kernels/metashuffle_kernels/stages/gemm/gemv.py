@@ -5,7 +5,8 @@ kernels cut the weights as finely as needed and multiply in float32, so FP8 weig
 quantised activations. The down kernel sums a token's routes itself.
 
 A weight tile is [channels, runs, RUN]: a *run* is what a thread loads at once and sums by itself,
-so threads exchange nothing before the end. Each tile is loaded one step ahead of its use.
+so threads exchange nothing before the end. A *round* is several steps, whose tiles are loaded
+together. None lives on into the next round, where the compiler would give each byte a register.
 
 This is the body of two kernels; `gemv_launch` and `gemv_pinned` give it its axes.
 """
@@ -15,7 +16,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from metashuffle_kernels.formats.tiles import Place, Weights, channel_bias, inner_scale, load_tile
+from metashuffle_kernels.formats.tiles import (
+    Place,
+    Weights,
+    channel_bias,
+    decode,
+    inner_scale,
+    load_stored,
+)
 from metashuffle_kernels.stages.gemm.epilogue import Epilogue, Outputs, channel_factor, finish
 from metashuffle_kernels.stages.launch import release_next, wait_for_previous
 from metashuffle_kernels.stages.operands import Rows, row_pointers, row_scale
@@ -43,20 +51,27 @@ class _Axes(NamedTuple):
 
 @triton.jit
 def multiply(
-    g: Gemv, channels: tl.tensor, runs: tl.tensor, run: tl.tensor, CHAINED: tl.constexpr
+    g: Gemv,
+    channels: tl.tensor,
+    runs: tl.tensor,
+    run: tl.tensor,
+    DEPTH: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """One block's work. The three tensors count from 0 along one axis each of a weight tile."""
     # Rows vary fastest, so routes to one expert read its weights together, and share them in L2.
     row, first = tl.program_id(0), tl.program_id(1) * channels.shape[0]
     axes = _Axes(first, channels + first, runs * run.shape[2], run)
     if g.BY_TOKEN:
-        _by_token(g, row, axes, CHAINED)
+        _by_token(g, row, axes, DEPTH, CHAINED)
     else:
-        _by_route(g, row, axes, CHAINED)
+        _by_route(g, row, axes, DEPTH, CHAINED)
 
 
 @triton.jit
-def _by_route(g: Gemv, route: tl.tensor, axes: _Axes, CHAINED: tl.constexpr) -> None:
+def _by_route(
+    g: Gemv, route: tl.tensor, axes: _Axes, DEPTH: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
     STEP: tl.constexpr = axes.runs.shape[1] * axes.run.shape[2]
     UP: tl.constexpr = g.w.PARTS - 1  # without a gate, the compiler drops the gate's work
     wait_for_previous(CHAINED)
@@ -64,20 +79,19 @@ def _by_route(g: Gemv, route: tl.tensor, axes: _Axes, CHAINED: tl.constexpr) -> 
     expert = tl.load(g.routes.ids + route)
     weight = tl.load(g.routes.weights + route) if g.epilogue.WEIGHTED else 1.0
     if expert >= 0:
-        w_gate = _load_weights(g.w, expert, 0, axes, axes.runs, axes.runs < g.w.INNER)
-        w_up = _load_weights(g.w, expert, UP, axes, axes.runs, axes.runs < g.w.INNER)
         by_gate = channel_factor(g.w, expert, 0, axes.channels)
         by_up = channel_factor(g.w, expert, UP, axes.channels)
         gate, up = _zeros(axes), _zeros(axes)
-        for k in range(0, g.w.INNER, STEP):
-            here, ahead = axes.runs + k, axes.runs + k + STEP
-            values = _load_vector(g.a, route // g.TOP_K, here, axes.run, here < g.w.INNER)
-            next_gate = _load_weights(g.w, expert, 0, axes, ahead, ahead < g.w.INNER)
-            next_up = _load_weights(g.w, expert, UP, axes, ahead, ahead < g.w.INNER)
-            here = tl.where(here < g.w.INNER, here, 0)
-            gate += _dot(w_gate, values) * _inner_scale(g.w, expert, 0, axes, here)
-            up += _dot(w_up, values) * _inner_scale(g.w, expert, UP, axes, here)
-            w_gate, w_up = next_gate, next_up
+        for first in range(0, g.w.INNER, DEPTH * STEP):
+            steps: tl.tuple = ()
+            for n in tl.static_range(DEPTH):
+                steps += (_fetch_parts(g.w, expert, axes, axes.runs + (first + n * STEP)),)
+            _end_round()
+            for n in tl.static_range(DEPTH):
+                inner, w_gate, gate_scale, w_up, up_scale = steps[n]
+                values = _load_vector(g.a, route // g.TOP_K, inner, axes.run, inner < g.w.INNER)
+                gate += _dot(g.w, w_gate, values) * gate_scale
+                up += _dot(g.w, w_up, values) * up_scale
 
         gate, up = tl.sum(gate, axis=1, keep_dims=True), tl.sum(up, axis=1, keep_dims=True)
         at = Outputs(expert, route, None, 1.0, weight)
@@ -85,25 +99,64 @@ def _by_route(g: Gemv, route: tl.tensor, axes: _Axes, CHAINED: tl.constexpr) -> 
 
 
 @triton.jit
-def _by_token(g: Gemv, token: tl.tensor, axes: _Axes, CHAINED: tl.constexpr) -> None:
+def _fetch_parts(w: Weights, expert: tl.tensor, axes: _Axes, inner: tl.tensor) -> tl.tuple:
+    """`inner` again, and the weights and scales there: of the first part, and of the last."""
+    inside = inner < w.INNER
+    fetched: tl.tuple = (inner,)
+    for n in tl.static_range(2):
+        tile = _load_weights(w, expert, n * (w.PARTS - 1), axes, inner, inside)
+        scale = _inner_scale(w, expert, n * (w.PARTS - 1), axes, tl.where(inside, inner, 0))
+        fetched += (tile, scale)
+    return fetched
+
+
+@triton.jit
+def _end_round() -> None:
+    """Or the assembler would save registers, by putting each load off until the last is used."""
+    tl.debug_barrier()
+
+
+@triton.jit
+def _by_token(
+    g: Gemv, token: tl.tensor, axes: _Axes, DEPTH: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
     """The inner dimension is the token's K experts, one after the other."""
-    STEP: tl.constexpr = axes.runs.shape[1] * axes.run.shape[2]
+    ROUND: tl.constexpr = DEPTH * axes.runs.shape[1] * axes.run.shape[2]
     # The up kernel has waited for the routes, so weights can be on their way while it runs.
-    route, inner, kept, tile, factor = _fetch(g, token, axes, axes.runs)
+    earliest = _fetch_round(g, token, axes, 0, DEPTH)
     wait_for_previous(CHAINED)
     release_next(CHAINED)
 
-    sums = _zeros(axes)
-    for k in range(0, g.TOP_K * g.w.INNER, STEP):
-        values = _load_vector(g.a, route, inner, axes.run, kept)
-        ahead = _fetch(g, token, axes, axes.runs + k + STEP)
-        sums += tl.where(kept, _dot(tile, values) * factor, 0.0)
-        route, inner, kept, tile, factor = ahead
+    sums = _add_round(g, axes, earliest, _zeros(axes))
+    for first in range(ROUND, g.TOP_K * g.w.INNER, ROUND):
+        steps = _fetch_round(g, token, axes, first, DEPTH)
+        _end_round()
+        sums = _add_round(g, axes, steps, sums)
     total = tl.sum(sums, axis=1, keep_dims=True)
     if g.w.bias is not None:
         for slot in tl.static_range(g.TOP_K):
             total += _weighted_bias(g, token * g.TOP_K + slot, axes.channels)
     _store(g, Outputs(None, token, None, 1.0, 1.0), axes, None, (total, 1.0))
+
+
+@triton.jit
+def _fetch_round(
+    g: Gemv, token: tl.tensor, axes: _Axes, first: tl.tensor, DEPTH: tl.constexpr
+) -> tl.tuple:
+    STEP: tl.constexpr = axes.runs.shape[1] * axes.run.shape[2]
+    steps: tl.tuple = ()
+    for n in tl.static_range(DEPTH):
+        steps += (_fetch(g, token, axes, axes.runs + (first + n * STEP)),)
+    return steps
+
+
+@triton.jit
+def _add_round(g: Gemv, axes: _Axes, steps: tl.tuple, sums: tl.tensor) -> tl.tensor:
+    for n in tl.static_range(len(steps)):
+        route, inner, kept, tile, factor = steps[n]
+        values = _load_vector(g.a, route, inner, axes.run, kept)
+        sums += tl.where(kept, _dot(g.w, tile, values) * factor, 0.0)
+    return sums
 
 
 @triton.jit
@@ -148,9 +201,10 @@ def _store(g: Gemv, at: Outputs, axes: _Axes, gate: tl.tuple, up: tl.tuple) -> N
 @triton.jit
 def _load_weights(
     w: Weights, expert: tl.tensor, part: tl.constexpr, axes: _Axes, k: tl.tensor, mask: tl.tensor
-) -> tl.tensor:
-    channels = tl.minimum(axes.channels, w.CHANNELS - 1)
-    return load_tile(w, Place(expert, part, channels, k + axes.run, mask), tl.float32)
+) -> tl.tuple:
+    """A tile as it is stored, so that nothing waits for it yet, and its place."""
+    at = Place(expert, part, tl.minimum(axes.channels, w.CHANNELS - 1), k + axes.run, mask)
+    return load_stored(w, at, ONCE=True), at
 
 
 @triton.jit
@@ -164,8 +218,9 @@ def _load_vector(
 
 
 @triton.jit
-def _dot(tile: tl.tensor, values: tl.tensor) -> tl.tensor:
-    return tl.sum(tile.to(tl.float32) * values, axis=2, keep_dims=True)
+def _dot(w: Weights, tile: tl.tuple, values: tl.tensor) -> tl.tensor:
+    weights = decode(w, tile[0], Place(*tile[1]), tl.float32).to(tl.float32)
+    return tl.sum(weights * values, axis=2, keep_dims=True)
 
 
 @triton.jit

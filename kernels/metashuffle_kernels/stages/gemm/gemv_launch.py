@@ -16,7 +16,9 @@ def gemv(g: Gemv, how: Slicing, codes: Codes | None = None) -> Launch:
     """With `codes`, the kernel for 4-bit weights on Hopper."""
     grid = (len(g.out.data), cdiv(g.w.CHANNELS.value, how.channels))
     run = math.gcd(16 // g.w.data.itemsize, g.w.INNER.value)
-    kernel, args = gemv_kernel, [g, how.channels, how.runs, run]
+    inner = g.w.INNER.value * (g.TOP_K.value if g.BY_TOKEN.value else 1)
+    steps = cdiv(inner, how.runs * run)
+    kernel, args = gemv_kernel, [g, how.channels, how.runs, run, min(how.depth, steps)]
     if codes is not None:
         from metashuffle_kernels.stages.gemm import gemv_packed  # Gluon, which may not import
 
@@ -31,7 +33,12 @@ def gemv(g: Gemv, how: Slicing, codes: Codes | None = None) -> Launch:
 
 @triton.jit
 def gemv_kernel(
-    g: Gemv, CHANNELS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, CHAINED: tl.constexpr
+    g: Gemv,
+    CHANNELS: tl.constexpr,
+    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
+    DEPTH: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     channels, runs = tl.arange(0, CHANNELS)[:, None, None], tl.arange(0, RUNS)[None, :, None]
-    multiply(g, channels, runs, tl.arange(0, RUN)[None, None, :], CHAINED)
+    multiply(g, channels, runs, tl.arange(0, RUN)[None, None, :], DEPTH, CHAINED)

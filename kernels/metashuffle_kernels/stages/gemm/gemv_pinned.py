@@ -16,6 +16,7 @@ def gemv_kernel(
     CHANNELS: gl.constexpr,
     RUNS: gl.constexpr,
     RUN: gl.constexpr,
+    DEPTH: gl.constexpr,
     CHANNEL_WARPS: gl.constexpr,
     RUN_WARPS: gl.constexpr,
     CHAINED: gl.constexpr,
@@ -27,4 +28,4 @@ def gemv_kernel(
     channels = gl.arange(0, CHANNELS, gl.SliceLayout(1, gl.SliceLayout(2, TILE)))[:, None]
     runs = gl.arange(0, RUNS, gl.SliceLayout(0, gl.SliceLayout(2, TILE)))[None, :][:, :, None]
     run = gl.arange(0, RUN, gl.SliceLayout(0, gl.SliceLayout(1, TILE)))[None, :][:, None, :]
-    multiply(g, channels[:, :, None], runs, run, CHAINED)
+    multiply(g, channels[:, :, None], runs, run, DEPTH, CHAINED)

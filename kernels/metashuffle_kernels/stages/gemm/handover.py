@@ -13,7 +13,7 @@ THREADS = gl.constexpr(128)  # of one warpgroup
 _NOTE = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))  # every thread has all four fields
 
 # A block has 16 named barriers, and Triton takes the first four. Each slot gets three of the rest.
-FIRST_BARRIER = gl.constexpr(4)
+BARRIERS, FIRST_BARRIER = gl.constexpr(16), gl.constexpr(4)
 SLOTS = gl.constexpr(4)
 _WRITTEN = gl.constexpr(0)  # and 1: one for each consumer, so that neither waits for the other
 _READ = gl.constexpr(2)
@@ -34,7 +34,7 @@ def as_note(work: Work) -> gl.tensor:
 @gluon.jit
 def read_note(notes: gl.shared_memory_descriptor, slot: gl.tensor) -> Work:
     note = notes.index(slot).load(_NOTE)
-    return Work(_field(note, 0), _field(note, 1), _field(note, 2), _field(note, 3))
+    return Work(element(note, 0), element(note, 1), element(note, 2), element(note, 3))
 
 
 @gluon.jit
@@ -59,20 +59,22 @@ def mark_read(slot: gl.tensor) -> None:
 
 
 @gluon.jit
-def _field(note: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
-    return gl.sum(gl.where(gl.arange(0, 4, _NOTE) == INDEX, note, 0), axis=0)
+def element(values: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    """One of some 32-bit values that every thread holds. It takes no instruction."""
+    chosen = gl.arange(0, values.shape[0], values.type.layout) == INDEX
+    bits = gl.sum(gl.where(chosen, values.to(gl.int32, bitcast=True), 0), axis=0)
+    return bits.to(values.dtype, bitcast=True)
 
 
 @gluon.jit
 def _barrier(
     ACTION: gl.constexpr, slot: gl.tensor, WHICH: gl.constexpr, WARPGROUPS: gl.constexpr
 ) -> None:
-    """Arrive at one of a slot's barriers; with "sync", wait there for the other warpgroups too."""
-    gl.inline_asm_elementwise(
-        f"bar.{ACTION} $1, {WARPGROUPS * THREADS};",
-        "=r,r,~{memory}",
-        [slot * 3 + (FIRST_BARRIER + WHICH)],
-        gl.int32,
-        is_pure=False,
-        pack=1,
-    )
+    named_barrier(ACTION, slot * 3 + (FIRST_BARRIER + WHICH), WARPGROUPS)
+
+
+@gluon.jit
+def named_barrier(ACTION: gl.constexpr, number: gl.tensor, WARPGROUPS: gl.constexpr) -> None:
+    """Arrive at a barrier; with "sync", wait there for the other warpgroups too."""
+    PTX: gl.constexpr = f"bar.{ACTION} $1, {WARPGROUPS * THREADS};"
+    gl.inline_asm_elementwise(PTX, "=r,r,~{memory}", [number], gl.int32, is_pure=False, pack=1)

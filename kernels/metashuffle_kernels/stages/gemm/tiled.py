@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from metashuffle_kernels.compile_time import constants
-from metashuffle_kernels.formats.tiles import Place, decode, inner_scale, load_tile, stored_row
+from metashuffle_kernels.formats.tiles import Place, decode, inner_scale, load_stored, stored_row
 from metashuffle_kernels.sizes import cdiv
 from metashuffle_kernels.stages.gemm.epilogue import channel_factor, finish
 from metashuffle_kernels.stages.gemm.grouped import Gemm, along, outputs, source_rows, write
@@ -142,7 +142,7 @@ def _step(
     columns, inner = column + tl.arange(0, tile.N), k + tl.arange(0, tile.K)[None, :]
     at = Place(expert, part, columns[:, None], inner, _inside(g, columns < g.w.CHANNELS, inner))
     if w_map is None:
-        w = load_tile(g.w, at, a.dtype)
+        w = decode(g.w, load_stored(g.w, at), at, a.dtype)
     else:
         stored = w_map.load([expert, stored_row(g.w, part, column), k])
         w = decode(g.w, stored.reshape(tile.N, tile.K), at, a.dtype)

@@ -61,7 +61,7 @@ def select(
 ) -> Launch:
     """Fill in `routes`, and `counts` [chunks, bins] if given."""
     sort, tokens = _Sort(router, routes, counts, *constants(how.tokens, how.bins)), len(routes.ids)
-    args = (sort, tokens, *_padding(batch, routes))
+    args = (sort, tokens, *padding_of(batch, routes))
     return Launch(_select_kernel, (cdiv(tokens, how.tokens),), args, (routes, counts), how.warps)
 
 
@@ -88,7 +88,7 @@ def shuffle(
     return [first, Launch(_scan_kernel, grid, args, counts, warps=8, releases_early=True), place]
 
 
-def _padding(batch: Batch, routes: Routes) -> tuple[torch.Tensor, int]:
+def padding_of(batch: Batch, routes: Routes) -> tuple[torch.Tensor, int]:
     """No mask is an empty one, so that calls with and without a mask share a compiled kernel."""
     if (mask := batch.padding_mask) is None:
         return routes.ids.view(torch.uint8), 0
@@ -163,11 +163,12 @@ def _place_kernel(
     else:
         STEP: tl.constexpr = 4096 // BINS
         before, total = tl.zeros([STEP, BINS], tl.int32), tl.zeros([STEP, BINS], tl.int32)
-        for first in range(0, chunks, STEP):
-            chunk = first + tl.arange(0, STEP)[:, None]
-            count = tl.load(columns[None, :] + chunk * BINS, chunk < chunks, other=0)
-            before += tl.where(chunk < me, count, 0)
-            total += count
+        for first in range(0, chunks, 4 * STEP):
+            for step in tl.static_range(4):  # so that the loads overlap
+                chunk = first + step * STEP + tl.arange(0, STEP)[:, None]
+                count = tl.load(columns[None, :] + chunk * BINS, chunk < chunks, other=0)
+                before += tl.where(chunk < me, count, 0)
+                total += count
         before, total = tl.sum(before, axis=0), tl.sum(total, axis=0)
     _place(s, tokens, ids, weights, before, total, plan, listing)
 

@@ -158,19 +158,23 @@ def _largest(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The experts with the TOP_K largest keys of each row, and those keys."""
     slot = tl.arange(0, router.SLOTS)[None, :]
-    left = keys + (expert & _ID_MASK ^ _ID_MASK) if PACKED else keys
     ids = tl.zeros([keys.shape[0], router.SLOTS], tl.int32)
     chosen = tl.full([keys.shape[0], router.SLOTS], _NO_KEY, tl.int32)
-    for k in tl.static_range(router.TOP_K):
-        best = tl.max(left, axis=1)[:, None]
-        if PACKED:
-            winner = ~best & _ID_MASK
-            best = best & ~_ID_MASK
-        else:
-            winner = tl.min(tl.where(left == best, expert, _ID_MASK), axis=1)[:, None]
-        ids = tl.where(slot == k, winner, ids)
-        chosen = tl.where(slot == k, best, chosen)
-        left = tl.where(expert == winner, _NO_KEY, left)
+    if PACKED:
+        # No two keys are equal. Less the last winner, the smaller ones wrap around to the top.
+        keys = (keys + (expert & _ID_MASK ^ _ID_MASK)).to(tl.uint32)
+        best = tl.full([keys.shape[0], 1], 1 << 31, tl.uint32)
+        for k in range(router.TOP_K):
+            best += tl.max(keys - best, axis=1)[:, None]
+            chosen = tl.where(slot == k, best.to(tl.int32), chosen)
+        ids, chosen = ~chosen & _ID_MASK, chosen & ~_ID_MASK
+    else:
+        for k in range(router.TOP_K):
+            best = tl.max(keys, axis=1)[:, None]
+            winner = tl.min(tl.where(keys == best, expert, _ID_MASK), axis=1)[:, None]
+            ids = tl.where(slot == k, winner, ids)
+            chosen = tl.where(slot == k, best, chosen)
+            keys = tl.where(expert == winner, _NO_KEY, keys)
     return ids, chosen
 
 

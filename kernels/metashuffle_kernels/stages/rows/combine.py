@@ -42,7 +42,9 @@ def _combine_kernel(
     for slot in tl.static_range(K):
         route = token * K + slot
         mask = tl.where(tl.load(ids + route) >= 0, columns < D, False)
-        values = tl.load(row_pointers(results, route) + columns, mask, other=0.0).to(tl.float32)
+        values = tl.load(
+            row_pointers(results, route) + columns, mask, other=0.0, eviction_policy="evict_first"
+        ).to(tl.float32)
         if results.scale is not None:
             values *= tl.where(mask, row_scale(results, route, tl.minimum(columns, D - 1)), 0.0)
         total += values

@@ -5,12 +5,19 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from metashuffle_kernels.formats.tiles import decode, sum_scale
+from metashuffle_kernels.formats.tiles import decode
+from metashuffle_kernels.stages.gemm import handover
 from metashuffle_kernels.stages.gemm.epilogue import Outputs, channel_factor, finish
-from metashuffle_kernels.stages.gemm.grouped import Gemm, outputs, source_rows, write
+from metashuffle_kernels.stages.gemm.grouped import Gemm, outputs, write
 from metashuffle_kernels.stages.gemm.pipelined.notes import announced
-from metashuffle_kernels.stages.gemm.pipelined.ring import ROWS, Cursor, Ring, Tile, advance, before
-from metashuffle_kernels.stages.operands import row_scale
+from metashuffle_kernels.stages.gemm.pipelined.ring import (
+    ROWS,
+    Cursor,
+    Ring,
+    Tile,
+    advance,
+    mark_free,
+)
 from metashuffle_kernels.stages.route.plan import Work
 
 
@@ -23,6 +30,8 @@ def _sums_layout(columns: int, item_bytes: int) -> gl.NVMMADistributedLayout:
 def consume(
     g: Gemm, ring: Ring, notes: gl.shared_memory_descriptor, tile: Tile, ME: gl.constexpr
 ) -> None:
+    for stage in gl.static_range(tile.STAGES):
+        mark_free(gl.to_tensor(stage))
     at, nth = Cursor(gl.to_tensor(0), gl.to_tensor(0)), gl.to_tensor(0)
     work = announced(notes, nth, ME)
     while work.rows > 0:
@@ -30,7 +39,7 @@ def consume(
         if work.rows <= half * ROWS:
             for _ in range(0, g.w.INNER, tile.K):
                 mbarrier.wait(ring.full.index(at.stage), at.phase)
-                mbarrier.arrive(ring.free.index(at.stage))
+                mark_free(at.stage)
                 at = advance(at, tile)
         else:
             at = _compute(g, ring, tile, at, work, half)
@@ -50,8 +59,7 @@ def _compute(g: Gemm, ring: Ring, tile: Tile, at: Cursor, work: Work, half: gl.t
     by_right = channel_factor(g.w, work.expert, g.w.PARTS - 1, channels + tile.RIGHT)
 
     if g.a.GROUP or g.w.SCALE_INNER or (g.access.PRECISE and g.w.scale is not None):
-        source = source_rows(g, work, lane)
-        left, right, at = _multiply_in_steps(g, ring, tile, at, work, source, half)
+        left, right, at = _multiply_in_steps(g, ring, tile, at, half)
     else:
         left, right, at = _multiply(g, ring, tile, at, half)
     if g.w.PARTS == 1:
@@ -64,15 +72,16 @@ def _compute(g: Gemm, ring: Ring, tile: Tile, at: Cursor, work: Work, half: gl.t
 def _multiply(g: Gemm, ring: Ring, tile: Tile, at: Cursor, half: gl.tensor) -> gl.tuple:
     """Both panels' sums, kept in the tensor cores throughout with one product always in flight."""
     acc = gl.zeros([ROWS, 2 * tile.N], gl.float32, _sums_layout(2 * tile.N, tile.ITEM_BYTES))
-    acc = hopper.warpgroup_mma_init(acc)
-    for k in range(0, g.w.INNER, tile.K):
+    a, w = _take(g, ring, at, half)
+    acc = hopper.warpgroup_mma(a, w.permute((1, 0)), acc, use_acc=False, is_async=True)
+    held, at = at.stage, advance(at, tile)
+    for _ in range(tile.K, g.w.INNER, tile.K):
         a, w = _take(g, ring, at, half)
-        acc = hopper.warpgroup_mma(a, w.permute((1, 0)), acc, is_async=True)
-        acc = _keep_one_in_flight(acc)
-        mbarrier.arrive(ring.free.index(before(at, tile)), pred=k > 0)
-        at = advance(at, tile)
+        acc = _keep_one_in_flight(hopper.warpgroup_mma(a, w.permute((1, 0)), acc, is_async=True))
+        mark_free(held)
+        held, at = at.stage, advance(at, tile)
     sums = hopper.warpgroup_mma_wait(0, deps=[acc])
-    mbarrier.arrive(ring.free.index(before(at, tile)))
+    mark_free(held)
     left, right = _by_panel(sums, tile)
     return left, right, at
 
@@ -91,49 +100,65 @@ def _keep_one_in_flight(acc: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _multiply_in_steps(
-    g: Gemm, ring: Ring, tile: Tile, at: Cursor, work: Work, source: gl.tensor, half: gl.tensor
-) -> gl.tuple:
+def _multiply_in_steps(g: Gemm, ring: Ring, tile: Tile, at: Cursor, half: gl.tensor) -> gl.tuple:
     """Both panels' sums, with each stage's product scaled and added in float32."""
-    zeros = gl.zeros([ROWS, tile.N], gl.float32, _sums_layout(tile.N, tile.ITEM_BYTES))
+    SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
+    zeros = gl.zeros([ROWS, tile.N], gl.float32, SUMS)
     left, right, product = zeros, zeros, zeros
-    ahead = _scales(g, tile, work, source, gl.to_tensor(0))
-    for k in range(0, g.w.INNER, tile.K):
-        a_scale, left_scale, right_scale = ahead
-        ahead = _scales(g, tile, work, source, gl.minimum(k + tile.K, g.w.INNER - 1))
+    for _ in range(0, g.w.INNER, tile.K):
         a, w = _take(g, ring, at, half)
+        left_scale, right_scale = _scales(g, ring, tile, at.stage, half)
         if tile.N <= 64:
             BOTH: gl.constexpr = _sums_layout(2 * tile.N, tile.ITEM_BYTES)
             both = gl.zeros([ROWS, 2 * tile.N], gl.float32, BOTH)
             first, product = _by_panel(_product(a, w, both), tile)
-            left += first * (a_scale * left_scale)[:, None]
+            left += first * left_scale
         else:
             product = _product(a, w.slice(0, tile.N), product)
-            left += product * (a_scale * left_scale)[:, None]
+            left += product * left_scale
             # Without this pin the sum is delayed, and two wide products do not fit the registers.
             left = hopper.warpgroup_mma_wait(0, deps=[left])
             product = _product(a, w.slice(tile.N, tile.N), product)
-        mbarrier.arrive(ring.free.index(at.stage))
-        right += product * (a_scale * right_scale)[:, None]
+        mark_free(at.stage)
+        right += product * right_scale
         at = advance(at, tile)
     return left, right, at
 
 
 @gluon.jit
-def _scales(g: Gemm, tile: Tile, work: Work, source: gl.tensor, k: gl.tensor) -> gl.tuple:
-    """The scales that change along the inner dimension: of the rows, and of each panel."""
-    rows = gl.full(source.shape, 1.0, gl.float32, source.type.layout)
+def _scales(g: Gemm, ring: Ring, tile: Tile, stage: gl.tensor, half: gl.tensor) -> gl.tuple:
+    """What multiplies a stage's product with each panel."""
+    SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
     left, right = gl.to_tensor(1.0), gl.to_tensor(1.0)
-    if g.a.GROUP:
-        gl.static_assert(tile.K <= g.a.GROUP, "a stage must lie under one scale")
-        rows = row_scale(g.a, source, k)
     if g.w.SCALE_INNER:
-        INSIDE: gl.constexpr = tile.N <= g.w.SCALE_CHANNELS and tile.K <= g.w.SCALE_INNER
-        gl.static_assert(INSIDE, "a panel must lie in one scale block")
-        column = work.column_tile * tile.WIDTH
-        left = sum_scale(g.w, work.expert, 0, column, k)
-        right = sum_scale(g.w, work.expert, g.w.PARTS - 1, column + tile.RIGHT, k)
-    return rows, left, right
+        blocks = ring.w_scales.index(stage).load(
+            gl.BlockedLayout([2 * tile.BLOCKS], [32], [4], [0])
+        )
+        left, right = _by_column(blocks, 0, tile), _by_column(blocks, tile.BLOCKS, tile)
+    if g.a.GROUP:
+        upper, lower = ring.a_scales.index(stage).load(_row_pairs_layout()).split()
+        rows = gl.where(half == 0, upper, lower)
+        rows = gl.convert_layout(rows, gl.SliceLayout(1, SUMS), assert_trivial=True)[:, None]
+        left, right = rows * left, rows * right
+    return left, right
+
+
+@gluon.constexpr_function
+def _row_pairs_layout() -> gl.DistributedLinearLayout:
+    """Of [64, 2]: a thread has both values of each row whose sums it holds."""
+    lanes = [[0, 0], [0, 0], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout([[0, 1], [8, 0]], lanes, [[16, 0], [32, 0]], [], [64, 2])
+
+
+@gluon.jit
+def _by_column(blocks: gl.tensor, FIRST: gl.constexpr, tile: Tile) -> gl.tensor:
+    """One panel's entries of `blocks`, ready to broadcast against its sums."""
+    scale = handover.element(blocks, FIRST)
+    SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
+    block = gl.arange(0, tile.N, gl.SliceLayout(0, SUMS))[None, :] // (tile.N // tile.BLOCKS)
+    for n in gl.static_range(1, tile.BLOCKS):
+        scale = gl.where(block == n, handover.element(blocks, FIRST + n), scale)
+    return scale
 
 
 @gluon.jit

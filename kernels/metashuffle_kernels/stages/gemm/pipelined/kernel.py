@@ -9,7 +9,8 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.sizes import cdiv
 from metashuffle_kernels.stages.gemm.grouped import Gemm
-from metashuffle_kernels.stages.gemm.handover import THREADS, new_notes
+from metashuffle_kernels.stages.gemm.handover import new_notes
+from metashuffle_kernels.stages.gemm.pipelined import l2
 from metashuffle_kernels.stages.gemm.pipelined.consumer import consume
 from metashuffle_kernels.stages.gemm.pipelined.producer import produce
 from metashuffle_kernels.stages.gemm.pipelined.ring import ROWS, Tile, new_ring
@@ -31,24 +32,30 @@ def pipelined_gemm(g: Gemm, tiling: Tiling, counter: int) -> Launch:
     width = 2 * n // g.w.PARTS.value
     column_tiles = cdiv(g.w.CHANNELS.value, width)
     shape = (n, k, tiling.stages, tiling.band, width, width - n, column_tiles)
-    sizes = (w.shape[1], w.itemsize, 1 + THREADS.value * (a_map is None), counter)
-    args = (g, a_map, tensor_map(w.flatten(0, 1), n), Tile(*constants(*shape, *sizes)))
+    blocks = cdiv(n, g.w.SCALE_CHANNELS.value) if g.w.SCALE_INNER else 1
+    copies = bool(g.access.GATHER or g.a.GROUP or g.w.SCALE_INNER)
+    tile = Tile(*constants(*shape, w.shape[1], w.itemsize, blocks, copies, counter))
+    held = l2.lines_of(g.a, tiling.held) if tiling.held else None
+    args = (g, a_map, tensor_map(w.flatten(0, 1), n), tile, held)
     grid = (min(tiling.blocks, len(g.plan.tiles) * column_tiles),)
     return Launch(_pipelined_gemm_kernel, grid, args, (g.out, g.plan.counters))
 
 
-@gluon.jit
+@gluon.jit(do_not_specialize=["held"])
 def _pipelined_gemm_kernel(
     g: Gemm,
     a_map: tma.tensor_descriptor,
     w_map: tma.tensor_descriptor,
     tile: Tile,
+    held: gl.tensor,
     CHAINED: gl.constexpr,
 ) -> None:
     gl.static_assert(g.plan.BLOCK_M <= 2 * ROWS)
     ring, notes = new_ring(tile, w_map), new_notes()
     wait_for_previous(CHAINED)
     release_next(CHAINED)
+    if held is not None:
+        l2.hold(g.a, held)
     gl.warp_specialize(
         [
             (consume, (g, ring, notes, tile, gl.constexpr(0))),
@@ -58,3 +65,5 @@ def _pipelined_gemm_kernel(
         worker_num_warps=[4, 4],
         worker_num_regs=[232, 40],
     )
+    if held is not None:
+        l2.let_go(g.a, held)

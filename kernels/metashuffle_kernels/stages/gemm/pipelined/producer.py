@@ -5,13 +5,22 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from metashuffle_kernels.formats.tiles import stored_row
+from metashuffle_kernels.formats.tiles import stored_row, sum_scale_pointer
 from metashuffle_kernels.stages.gemm.gluon_names import copy_async, tma_load
 from metashuffle_kernels.stages.gemm.grouped import Gemm, source_rows
 from metashuffle_kernels.stages.gemm.pipelined.notes import announce
-from metashuffle_kernels.stages.gemm.pipelined.ring import ROWS, Cursor, Ring, Tile, advance
-from metashuffle_kernels.stages.operands import row_pointers
+from metashuffle_kernels.stages.gemm.pipelined.ring import (
+    ROWS,
+    Cursor,
+    Ring,
+    Tile,
+    advance,
+    wait_until_free,
+)
+from metashuffle_kernels.stages.operands import row_pointers, row_scale_pointer
 from metashuffle_kernels.stages.route.plan import Work, load_work
+
+_BY_ROW = gl.constexpr(gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0]))  # of [64, 2]
 
 
 @gluon.jit
@@ -23,52 +32,105 @@ def produce(
     a_map: tma.tensor_descriptor,
     w_map: tma.tensor_descriptor,
 ) -> None:
-    ROW_BYTES: gl.constexpr = tile.K * tile.ITEM_BYTES
-    RUNS: gl.constexpr = ROW_BYTES // 16  # of one row, each copied by one thread
-    COPY: gl.constexpr = gl.BlockedLayout([1, tile.K // RUNS], [32 // RUNS, RUNS], [4, 1], [1, 0])
-    lane = gl.arange(0, ROWS, gl.SliceLayout(1, COPY))
-    inner = gl.arange(0, tile.K, gl.SliceLayout(0, COPY))[None, :]
-    at = Cursor(gl.to_tensor(0), gl.to_tensor(1))  # every stage starts out free
+    at = Cursor(gl.to_tensor(0), gl.to_tensor(0))
     tile_count, claimed = gl.load(g.plan.counters), g.plan.counters + tile.COUNTER
     item, nth = gl.program_id(0), gl.to_tensor(0)
     while item < tile_count * tile.COLUMN_TILES:
         work = load_work(g.plan, item, tile_count, tile.COLUMN_TILES, tile.BAND)
         announce(notes, nth, work)
-        w_row, column = work.expert * tile.EXPERT_ROWS, work.column_tile * tile.WIDTH
-        left = w_row + stored_row(g.w, 0, column)
-        right = w_row + stored_row(g.w, g.w.PARTS - 1, column + tile.RIGHT)
-        if a_map is None:
-            upper, lower = source_rows(g, work, lane), source_rows(g, work, lane + ROWS)
-        for k in range(0, g.w.INNER, tile.K):
-            full, panels = ring.full.index(at.stage), ring.w.index(at.stage)
-            a_upper, a_lower = ring.a.index(2 * at.stage), ring.a.index(2 * at.stage + 1)
-            mbarrier.wait(ring.free.index(at.stage), at.phase)
-            if a_map is None:
-                mbarrier.expect(full, 2 * tile.N * ROW_BYTES)
-            else:
-                mbarrier.expect(full, (2 * tile.N + ROWS) * ROW_BYTES, pred=work.rows <= ROWS)
-                mbarrier.expect(full, (2 * tile.N + 2 * ROWS) * ROW_BYTES, pred=work.rows > ROWS)
-            tma_load(w_map, [left, k], full, panels.slice(0, tile.N))
-            tma_load(w_map, [right, k], full, panels.slice(tile.N, tile.N))
-            if a_map is None:
-                _gather(g, a_upper, upper, lane < work.rows, k + inner)
-                if work.rows > ROWS:
-                    _gather(g, a_lower, lower, ROWS + lane < work.rows, k + inner)
-                async_copy.mbarrier_arrive(full, increment_count=False)
-            else:
-                tma_load(a_map, [work.first, k], full, a_upper)
-                tma_load(a_map, [work.first + ROWS, k], full, a_lower, pred=work.rows > ROWS)
-            at = advance(at, tile)
+        at = _fill(g, ring, tile, (a_map, w_map), at, work)
         item = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
         nth += 1
     announce(notes, nth, Work(0, 0, 0, 0))  # a tile of no rows ends the consumers
 
 
 @gluon.jit
-def _gather(
-    g: Gemm, buffer: gl.shared_memory_descriptor, rows: gl.tensor, live: gl.tensor, inner: gl.tensor
+def _fill(g: Gemm, ring: Ring, tile: Tile, maps: gl.tuple, at: Cursor, work: Work) -> Cursor:
+    """All the stages of a tile. Returns the producer's place in the ring afterwards."""
+    lane = gl.arange(0, ROWS, gl.SliceLayout(1, _BY_ROW))[:, None]
+    lane += gl.arange(0, 2, gl.SliceLayout(0, _BY_ROW))[None, :] * ROWS
+    # One load for each thread. The eight that its copies need would wait for each other.
+    sources = source_rows(g, work, lane)
+    if g.access.GATHER:
+        upper, lower = gl.convert_layout(sources, _pairs_layout(tile.K * tile.ITEM_BYTES)).split()
+    for k in range(0, g.w.INNER, tile.K):
+        wait_until_free(at.stage)
+        _start_tma(g, ring, tile, maps, at.stage, work, k)
+        if g.a.GROUP:
+            gl.static_assert(tile.K <= g.a.GROUP, "a stage must lie under one scale")
+            copy_async(ring.a_scales.index(at.stage), row_scale_pointer(g.a, sources, k))
+        if g.w.SCALE_INNER:
+            _copy_block_scales(g, ring, tile, at.stage, work, k)
+        if g.access.GATHER:
+            _gather(g, ring.a.index(2 * at.stage), upper, work.rows, k)
+            if work.rows > ROWS:
+                _gather(g, ring.a.index(2 * at.stage + 1), lower, work.rows - ROWS, k)
+        if tile.COPIES:
+            async_copy.mbarrier_arrive(ring.full.index(at.stage), increment_count=False)
+        at = advance(at, tile)
+    return at
+
+
+@gluon.jit
+def _start_tma(
+    g: Gemm, ring: Ring, tile: Tile, maps: gl.tuple, stage: gl.tensor, work: Work, k: gl.tensor
 ) -> None:
-    pointers, mask = row_pointers(g.a, rows)[:, None] + inner, live[:, None]
-    if g.w.INNER % inner.shape[1]:
+    """The weights, and the rows unless they are gathered."""
+    ROW_BYTES: gl.constexpr = tile.K * tile.ITEM_BYTES
+    full, panels = ring.full.index(stage), ring.w.index(stage)
+    if g.access.GATHER:
+        mbarrier.expect(full, 2 * tile.N * ROW_BYTES)
+    else:
+        mbarrier.expect(full, (2 * tile.N + ROWS) * ROW_BYTES, pred=work.rows <= ROWS)
+        mbarrier.expect(full, (2 * tile.N + 2 * ROWS) * ROW_BYTES, pred=work.rows > ROWS)
+    first, column = work.expert * tile.EXPERT_ROWS, work.column_tile * tile.WIDTH
+    left = first + stored_row(g.w, 0, column)
+    right = first + stored_row(g.w, g.w.PARTS - 1, column + tile.RIGHT)
+    tma_load(maps[1], [left, k], full, panels.slice(0, tile.N))
+    tma_load(maps[1], [right, k], full, panels.slice(tile.N, tile.N))
+    if not g.access.GATHER:
+        tma_load(maps[0], [work.first, k], full, ring.a.index(2 * stage))
+        lower = ring.a.index(2 * stage + 1)
+        tma_load(maps[0], [work.first + ROWS, k], full, lower, pred=work.rows > ROWS)
+
+
+@gluon.jit
+def _copy_block_scales(
+    g: Gemm, ring: Ring, tile: Tile, stage: gl.tensor, work: Work, k: gl.tensor
+) -> None:
+    gl.static_assert(tile.K <= g.w.SCALE_INNER, "a stage must lie under one scale")
+    block = gl.arange(0, 2 * tile.BLOCKS, gl.BlockedLayout([1], [32], [4], [0]))
+    panel, column = block // tile.BLOCKS, work.column_tile * tile.WIDTH
+    channel = column + panel * tile.RIGHT + block % tile.BLOCKS * (tile.N // tile.BLOCKS)
+    pointers = sum_scale_pointer(g.w, work.expert, panel * (g.w.PARTS - 1), channel, k)
+    copy_async(ring.w_scales.index(stage), pointers)
+
+
+@gluon.constexpr_function
+def _copy_layout(row_bytes: int, item_bytes: int) -> gl.BlockedLayout:
+    """A thread copies 16 bytes at a time."""
+    runs = row_bytes // 16
+    return gl.BlockedLayout([1, 16 // item_bytes], [32 // runs, runs], [4, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def _pairs_layout(row_bytes: int) -> gl.SliceLayout:
+    """Of [64, 2]: a thread has both values of each row from which it copies."""
+    runs = row_bytes // 16
+    return gl.SliceLayout(
+        1, gl.BlockedLayout([1, 1, 2], [32 // runs, runs, 1], [4, 1, 1], [2, 1, 0])
+    )
+
+
+@gluon.jit
+def _gather(
+    g: Gemm, buffer: gl.shared_memory_descriptor, rows: gl.tensor, count: gl.tensor, k: gl.tensor
+) -> None:
+    ITEM_BYTES: gl.constexpr = buffer.dtype.primitive_bitwidth // 8
+    COPY: gl.constexpr = _copy_layout(buffer.shape[1] * ITEM_BYTES, ITEM_BYTES)
+    rows = gl.convert_layout(rows, gl.SliceLayout(1, COPY), assert_trivial=True)
+    inner = k + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, COPY))[None, :]
+    mask = gl.arange(0, ROWS, gl.SliceLayout(1, COPY))[:, None] < count
+    if g.w.INNER % buffer.shape[1]:
         mask = mask & (inner < g.w.INNER)
-    copy_async(buffer, pointers, mask)
+    copy_async(buffer, row_pointers(g.a, rows)[:, None] + inner, mask)
