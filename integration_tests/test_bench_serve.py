@@ -17,6 +17,7 @@ from vllm_server import serve_arguments
 sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))
 
 import serve_bench
+import serve_bench_requests
 import serve_bench_worker
 
 JOBS = serve_bench.jobs_for(["scout", "qwen3"], ["bf16", "fp8"], 48, 48)
@@ -105,3 +106,34 @@ def test_the_summary_names_each_other_backend_and_the_start_up_times():
     summary = serve_bench.summary(rows)
     assert "| gpt-oss-4bit, 6 layers, against humming | 1.00 / 4.00 = 0.250 |" in summary
     assert "- gpt-oss-4bit, auto: 90 s, then 40 s" in summary
+
+
+def test_todays_models_run_in_their_own_format_against_the_default():
+    jobs = serve_bench.jobs_for(list(serve_bench.SERVED_MODELS), ["bf16", "fp8"], 40, 4)
+    assert [(job.label, job.model.precision) for job in jobs] == [
+        ("qwen3.6-bf16-metashuffle", "bf16"),
+        ("qwen3.6-bf16-auto", "bf16"),
+        ("qwen3.5-tp8-fp8-metashuffle", "block"),
+        ("qwen3.5-tp8-fp8-auto", "block"),
+    ]
+
+
+def test_a_trained_checkpoint_keeps_its_weights(tmp_path):
+    folder = write_config(replace(JOBS[-1].model, layers=5), tmp_path)
+    (folder / "model.safetensors").write_bytes(bytes(1000))
+    ours, theirs = serve_bench.trained_jobs(folder)
+    assert (ours.backend, theirs.backend, ours.model.layers) == ("metashuffle", "auto", 5)
+    assert "dummy" not in ours.options()
+    assert ours.memory_bytes == 1000 + ours.cache_bytes + serve_bench.OVERHEAD_BYTES
+
+
+def test_the_summary_gives_the_range_over_the_rounds():
+    def seconds(decode, prefill):
+        return {"first token": [0.04], "decode": [decode], "prefill": prefill, "concurrent": [2]}
+
+    turns = [seconds(1.0, [0.3, 0.1]), seconds(0.52, [0.2, 0.4])]
+    row = {"model": "trained", "layers": 24, "backend": "auto"}
+    summary = serve_bench.summary([row | {"turns": [*map(serve_bench_requests._figures, turns)]}])
+    assert (
+        "trained, auto: 5.00 to 10.00 ms per output token at batch 1; 100.00 to 200.00" in summary
+    )

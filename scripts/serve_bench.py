@@ -1,7 +1,7 @@
 """Time `vllm serve` with MetaShuffle and with vLLM's own backends, on random weights.
 
-    python scripts/serve_bench.py results/served.json --expert-sets 8
-    python scripts/serve_bench.py results/served.json --models scout --precisions fp8
+    python scripts/serve_bench.py results/served.json --expert-sets 8 --precisions fp8
+    python scripts/serve_bench.py results/served.json --models qwen3.6 --checkpoint FOLDER
     python scripts/serve_bench.py results/served.json --models gpt-oss kimi --layers 6 --restart
     python scripts/serve_bench.py results/served.json results/more.json --show
 
@@ -9,11 +9,11 @@ As many servers as fit on the card start side by side. When all are ready they a
 The models have real shapes and dummy weights, redrawn in place so that tokens spread over the
 experts. In FP8 only the routed experts are quantised. Logs go to a folder beside the results.
 
-gpt-oss and kimi run in their 4-bit formats only, against vLLM's default backend; the others against
-its Triton backend.
+scout and qwen3 run in both precisions, against vLLM's Triton backend. The others run in the format
+in which they are served, against its default backend, and so does a trained --checkpoint.
 
 With --expert-sets 8, every eighth layer reads the same expert weights, under a router of its own.
-They have long left the L2 cache by then, and all eight servers fit on an H200 at once.
+They have long left the L2 cache by then, and more servers fit on the card at once.
 """
 
 import argparse
@@ -48,11 +48,17 @@ MODELS = {
     "scout": Model("llama4", "channel", 5120, 1024, 16, 1, heads=5, kv_heads=1, vocab=25256),
     "qwen3": Model("qwen3", "block", 2048, 768, 128, 8, heads=32, kv_heads=4, vocab=151936),
 }
+# The experts of Qwen3.6-35B-A3B, and of Qwen3.5-397B on one of eight GPUs, in Qwen3's layers.
+SERVED_MODELS = {
+    "qwen3.6": Model("qwen3", "bf16", 2048, 512, 256, 8, heads=16, kv_heads=2, vocab=248320),
+    "qwen3.5-tp8": Model("qwen3", "block", 4096, 128, 512, 10, heads=4, kv_heads=1, vocab=31040),
+}
 # All of gpt-oss-120b, and Kimi K2's share on one of eight GPUs.
 PACKED_MODELS = {
     "gpt-oss": Model("gpt_oss", "mxfp4-native", 2880, 2880, 128, 4, 1, 64, 8, vocab=201088),
     "kimi": Model("deepseek", "int4", 7168, 256, 384, 8, heads=8, kv_heads=8, vocab=20480),
 }
+ALL_MODELS = MODELS | SERVED_MODELS | PACKED_MODELS
 CONFIG_CHANGES = {"deepseek": {"n_group": 1}}
 
 ROUNDS = 3
@@ -71,6 +77,7 @@ class Job:
     model: Model
     backend: str
     expert_sets: int
+    trained: Path | None = None  # A checkpoint, of which `model` has only the sizes of the cache.
 
     @property
     def label(self) -> str:
@@ -82,6 +89,9 @@ class Job:
 
     @property
     def memory_bytes(self) -> int:
+        if self.trained:
+            weights = sum(file.stat().st_size for file in self.trained.glob("*.safetensors"))
+            return weights + self.cache_bytes + OVERHEAD_BYTES
         model = self.model
         expert = 3 * model.hidden * model.width
         routed = model.experts * expert * WEIGHT_BYTES.get(model.precision, 1)
@@ -91,13 +101,18 @@ class Job:
         return int(weights) + self.cache_bytes + OVERHEAD_BYTES
 
     def start(self, scratch: Path, logs: Path) -> Server:
-        changes = CONFIG_CHANGES.get(self.model.family, {})
-        checkpoint = write_config(self.model, scratch / self.label, **changes)
-        return Server(checkpoint, self.backend, logs / self.label, self.options())
+        folder, variables = scratch / self.label, {}
+        if not self.trained:
+            write_config(self.model, folder, **CONFIG_CHANGES.get(self.model.family, {}))
+            variables[SETS_VARIABLE] = str(self.expert_sets)
+        elif not folder.exists():
+            folder.symlink_to(self.trained.resolve())
+        return Server(folder, self.backend, logs / self.label, self.options(), variables)
 
     def options(self) -> list[str]:
         return [
-            *("--load-format", "dummy", "--worker-extension-cls", "serve_bench_worker.Weights"),
+            *("--load-format", "auto" if self.trained else "dummy"),
+            *("--worker-extension-cls", "serve_bench_worker.Weights"),
             # With the cache's size given, the share only has to be free when the server starts.
             *("--kv-cache-memory-bytes", str(self.cache_bytes), "--gpu-memory-utilization", "0.02"),
             *("--max-model-len", str(CONTEXT), "--max-num-batched-tokens", str(PREFILL_TOKENS)),
@@ -111,14 +126,23 @@ def jobs_for(
 ) -> list[Job]:
     jobs = []
     for name in dict.fromkeys(models):
-        packed = name in PACKED_MODELS
-        backends = dict.fromkeys([OURS, *(against or ["auto" if packed else THEIRS])])
-        for precision in ["4bit"] if packed else dict.fromkeys(precisions):
-            model = (MODELS | PACKED_MODELS)[name]
-            model = replace(model, layers=layers, context=CONTEXT, attention_chunk=None)
+        own = {"bf16": "bf16", "block": "fp8"}.get(ALL_MODELS[name].precision, "4bit")
+        backends = dict.fromkeys([OURS, *(against or [THEIRS if name in MODELS else "auto"])])
+        for precision in dict.fromkeys(precisions) if name in MODELS else [own]:
+            model = replace(ALL_MODELS[name], layers=layers, context=CONTEXT, attention_chunk=None)
             model = replace(model, precision="bf16") if precision == "bf16" else model
             jobs += [Job(f"{name}-{precision}", model, backend, sets) for backend in backends]
     return jobs
+
+
+def trained_jobs(folder: Path, against: Sequence[str] = ()) -> list[Job]:
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(folder).get_text_config()
+    sizes = {"layers": config.num_hidden_layers, "kv_heads": config.num_key_value_heads}
+    model = Model("trained", vocab=config.vocab_size, **sizes)
+    backends = dict.fromkeys([OURS, *(against or ["auto"])])
+    return [Job("trained", model, backend, model.layers, folder) for backend in backends]
 
 
 def waves(jobs: list[Job], free_bytes: int) -> list[list[Job]]:
@@ -143,9 +167,10 @@ def run_wave(
 ) -> Iterator[list[dict[str, Any]]]:
     """Yield the servers' figures so far, after each round. None is timed while another works."""
 
-    def prepare(client: Client) -> None:
+    def prepare(job: Job, client: Client) -> None:
         client.row["start_s"] = round(client.server.wait_until_ready(timeout))
-        client.row["expert_sets"] = client.server.probe("bench_redraw")["expert_sets"]
+        if not job.trained:
+            client.row["expert_sets"] = client.server.probe("bench_redraw")["expert_sets"]
         client.warm_up()
         client.check_spread()
 
@@ -162,7 +187,7 @@ def run_wave(
             row = {"model": job.name, "layers": job.model.layers, "backend": job.backend}
             server = stack.enter_context(job.start(scratch, folder))
             clients.append(Client(server, job.model.vocab, row))
-        list(pool.map(partial(_attempt, prepare), clients))
+        list(pool.map(_attempt, [partial(prepare, job) for job in wave], clients))
         for turn in range(ROUNDS):
             for client in clients[:: -1 if turn % 2 else 1]:
                 _attempt(Client.take_turn, client)
@@ -212,7 +237,6 @@ def _run(path: Path, jobs: list[Job], timeout: float, restart: bool) -> list[dic
 
     paths = (str(SCRIPTS), os.environ.get("PYTHONPATH"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    os.environ[SETS_VARIABLE] = str(jobs[0].expert_sets)
     groups = waves(jobs, free)
     for number, wave in enumerate(groups, 1):
         print(f"Wave {number} of {len(groups)}:", *(job.label for job in wave), flush=True)
@@ -228,7 +252,8 @@ def main() -> None:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
     parser.add_argument("json", type=Path, nargs="+", help="the file to write, or those to --show")
-    parser.add_argument("--models", nargs="+", choices=MODELS | PACKED_MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="*", choices=ALL_MODELS, default=list(MODELS))
+    parser.add_argument("--checkpoint", type=Path, help="the folder of a trained model to add")
     parser.add_argument("--precisions", nargs="+", choices=("bf16", "fp8"), default=["bf16", "fp8"])
     parser.add_argument("--against", nargs="+", default=[], help="vLLM's backends to compare with")
     parser.add_argument("--restart", action="store_true", help="also time a start with warm caches")
@@ -244,6 +269,10 @@ def main() -> None:
         parser.error(f"--expert-sets must be from 1 to the {args.layers} layers, got {sets}")
     if sets < args.layers and PACKED_MODELS.keys() & args.models:
         parser.error("backends repack 4-bit experts, so layers cannot share them; lower --layers")
+    if args.checkpoint and not (args.checkpoint / "config.json").is_file():
+        parser.error(f"--checkpoint must be a folder with a config.json, got {args.checkpoint}")
+    if not (args.models or args.checkpoint):
+        parser.error("there is nothing to serve; name --models or a --checkpoint")
     if args.show:
         try:
             rows = [row for path in args.json for row in json.loads(path.read_text())["servers"]]
@@ -255,6 +284,7 @@ def main() -> None:
         # An exit by exception stops the servers.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit("error: terminated"))
         jobs = jobs_for(args.models, args.precisions, args.layers, sets, args.against)
+        jobs += trained_jobs(args.checkpoint, args.against) if args.checkpoint else []
         rows = _run(args.json[0], jobs, args.timeout, args.restart)
     print(summary(rows))
     if failed := [f"{row['model']}-{row['backend']}" for row in rows if "failure" in row]:

@@ -52,4 +52,12 @@ def summary(rows: list[dict[str, Any]]) -> str:
         if "restart_s" in row
     ]
     notes += ["Start-up, cold and with warm caches:", "\n".join(starts)] if starts else []
+    spreads = [_spread(row) for row in rows if "turns" in row]
+    notes += ["The range over the rounds:", "\n".join(spreads)] if spreads else []
     return "\n\n".join([table, *notes])
+
+
+def _spread(row: dict[str, Any]) -> str:
+    series = {FIGURES[name][0]: [turn[name] for turn in row["turns"]] for name in row["turns"][0]}
+    ranges = [f"{min(each):,.2f} to {max(each):,.2f} {text}" for text, each in series.items()]
+    return f"- {row['model']}, {row['backend']}: {'; '.join(ranges)}"

@@ -21,6 +21,24 @@ _WORKLOADS = {
 }
 
 
+def _figures(seconds: dict[str, list[float]]) -> dict[str, float]:
+    best = {name: min(times) for name, times in seconds.items()}
+    return {
+        "tpot_ms": 1e3 * (best["decode"] - best["first token"]) / DECODE_TOKENS,
+        "ttft_ms": 1e3 * best["prefill"],
+        "tokens_per_s": CONCURRENCY * REQUEST_TOKENS / best["concurrent"],
+    }
+
+
+def _timeline(kernels: list[dict[str, Any]], layers: int) -> list[tuple[str, float, float]]:
+    """The name, start and end in µs of about two layers' kernels, from the middle of a step."""
+    kernels, per_step = sorted(kernels, key=lambda k: k["ts"]), len(kernels) // DECODE_TOKENS
+    first = len(kernels) // 2 + per_step // 2
+    some = kernels[first : first + 2 * per_step // layers]
+    starts = [kernel["ts"] - some[0]["ts"] for kernel in some]
+    return [(k["name"][:80], t, t + k["dur"]) for k, t in zip(some, starts, strict=True)]
+
+
 class Client:
     """Fills `row`, figure by figure. Every server gets the same prompts."""
 
@@ -38,12 +56,14 @@ class Client:
     def take_turn(self) -> None:
         """The figures are from the best times so far, since a busy host only ever adds to one."""
         seconds = self.row.setdefault("seconds", {name: [] for name in _WORKLOADS})
-        for name, (*request, repeats) in _WORKLOADS.items():
-            seconds[name] += [self._seconds(*request) for _ in range(repeats)]
-        best = {name: min(times) for name, times in seconds.items()}
-        self.row["tpot_ms"] = 1e3 * (best["decode"] - best["first token"]) / DECODE_TOKENS
-        self.row["ttft_ms"] = 1e3 * best["prefill"]
-        self.row["tokens_per_s"] = CONCURRENCY * REQUEST_TOKENS / best["concurrent"]
+        turn = {
+            name: [self._seconds(*request) for _ in range(repeats)]
+            for name, (*request, repeats) in _WORKLOADS.items()
+        }
+        for name, times in turn.items():
+            seconds[name] += times
+        self.row.setdefault("turns", []).append(_figures(turn))
+        self.row |= _figures(seconds)
 
     def check_spread(self) -> None:
         self.server.probe("bench_watch_routes")
@@ -60,6 +80,7 @@ class Client:
         for kernel in decode:
             by_kernel[kernel["name"][:80]] += kernel["dur"] / DECODE_TOKENS
         self.row["decode_us_by_kernel"] = dict(by_kernel.most_common())
+        self.row["decode_timeline"] = _timeline(decode, self.row["layers"])
 
     def _kernels(self, length: int, new_tokens: int) -> list[dict[str, Any]]:
         kernels = self.server.profile([(self._prompts(1, length), new_tokens)])
