@@ -115,7 +115,7 @@ class Prepared:
         else:
             needed, serve = known
         if out is None:
-            out = torch.empty(batch.x.shape, dtype=self._out_dtype, device=self.problem.device)
+            out = batch.x.new_empty(batch.x.shape, dtype=self._out_dtype)
         else:
             _check_apart(out, batch.x)
         call = Call(parameters, batch, out, workspace)

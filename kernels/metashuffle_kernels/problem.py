@@ -86,7 +86,7 @@ def _form_of(weights: ExpertWeights) -> Hashable:
 
 
 def forms(values: Iterable[object]) -> Hashable:
-    """Of tensors, all but their addresses and values. Anything else may take a tensor's place."""
+    """Of tensors, all but their addresses and values. Of anything else but None, its repr."""
     return tuple(
         [
             None

@@ -130,8 +130,8 @@ class ExpertWeights:
         vars(self).update(state | fp8)
 
 
-# The fields that may hold a tensor, in order.
-tensors_of = attrgetter(*(f.name for f in fields(ExpertWeights) if "Tensor" in str(f.type)))
+TENSOR_FIELDS = [field.name for field in fields(ExpertWeights) if "Tensor" in str(field.type)]
+tensors_of = attrgetter(*TENSOR_FIELDS)
 
 
 def projections(w: ExpertWeights) -> tuple[Projection, Projection]:

@@ -10,7 +10,7 @@ from triton.compiler import CompiledKernel
 from metashuffle_kernels.binding import driver
 from metashuffle_kernels.stages.launch import Launch
 
-_INTEGER_BYTES = {"i32": 4, "i64": 8}
+_INTEGER_BYTES = {"i32": 4, "i64": 8}  # any other scalar gets a size that no driver confirms
 
 
 class Parameter(NamedTuple):
@@ -29,7 +29,8 @@ def parameters_of(launch: Launch, kernel: CompiledKernel) -> list[Parameter]:
         if kind.startswith("tensordesc"):
             parameters += _tensor_map(value, next(maps))
         else:
-            parameters.append(Parameter(8 if kind[0] == "*" else _INTEGER_BYTES[kind], value))
+            size = 8 if kind.startswith("*") else _INTEGER_BYTES.get(kind, 0)
+            parameters.append(Parameter(size, value))
     return [*parameters, Parameter(8, 0), Parameter(8, 0)]  # Triton's scratch, which none uses
 
 

@@ -34,10 +34,8 @@ class BoundChain:
             at.offset + view.nbytes for at, view in ends if at.tensor == SCRATCH
         )
 
-        first, index = (
-            ctypes.addressof(self._words),
-            {key: n for n, key in enumerate(views | numbers)},
-        )
+        first = ctypes.addressof(self._words)
+        index = {key: n for n, key in enumerate(views | numbers)}
         self._maps: list[tuple[driver.TensorMap, Place]] = []
 
         def store(parameter: Parameter) -> int:

@@ -31,19 +31,11 @@ class Launcher:
         self._starts: dict[Hashable, Callable[[Call], None]] = {}
         self._kernels: dict[Hashable, list[CompiledKernel]] = {}
         self._context: c_void_p | None = None
-        self._refused = False
 
     def admit(self, launches: Sequence[Launch]) -> None:
         """Start binding, given launches that Triton has just run on the current device."""
-        kernels = [launch.loaded(each, self._chained) for each in launches]
-        if not self._refused and not all(map(follows_convention, launches, kernels)):
-            self._refused = True
-            _log.warning(
-                "MetaShuffle: this Triton or driver cannot confirm how kernels take their "
-                "parameters, so eager calls go through Triton's slower launcher. Use a driver for "
-                "CUDA 12.4 or later, and turn off any instrumentation of Triton's"
-            )
-        self._context = None if self._refused else driver.current_context()
+        if self._bindable(launches):
+            self._context = driver.current_context()
 
     def run(self, call: Call) -> None:
         self.bind(call)(call)
@@ -64,6 +56,8 @@ class Launcher:
             return self._through_triton(call)
         if (workspace := call.workspace) is None:
             workspace = torch.empty(chain.scratch_bytes, dtype=torch.uint8, device=self._device)
+        elif workspace.nbytes < chain.scratch_bytes:  # forced choices can outgrow workspace_bytes()
+            raise ValueError(f"these launches need a workspace of {chain.scratch_bytes} bytes")
         stream = triton.runtime.driver.active.get_current_stream(self._device.index)
         return chain.start(stand_ins.addresses(call, workspace), stream)
 
@@ -77,12 +71,26 @@ class Launcher:
     def _bind_anew(self, call: Call, context: c_void_p) -> Callable[[Call], None]:
         batch, launches = call.batch, self._launches(stand_ins.stand_in_call(call))
         # Triton specialises on nothing else: not on T or M, and inputs reach it in one layout.
+        # With K = 1, a mask adds a launch.
         variant = (bucket(len(batch.x)), batch.kind, batch.padding_mask is None)
-        if variant not in self._kernels:
+        if not (kernels := self._kernels.get(variant)):
             with torch.cuda.device_of(call.out):
-                self._kernels[variant] = [launch.loaded(each, self._chained) for each in launches]
-        chain = BoundChain(launches, self._kernels[variant], context)
-        return partial(self._start, chain)
+                if not (kernels := self._bindable(launches)):
+                    return self._through_triton
+            self._kernels[variant] = kernels
+        return partial(self._start, BoundChain(launches, kernels, context))
+
+    def _bindable(self, launches: Sequence[Launch]) -> list[CompiledKernel]:
+        """The launches' kernels, or none unless all take their parameters as we give them."""
+        kernels = [launch.loaded(each, self._chained) for each in launches]
+        if all(map(follows_convention, launches, kernels)):
+            return kernels
+        _log.warning(
+            "MetaShuffle: this Triton or driver cannot confirm how kernels take their parameters, "
+            "so eager calls go through Triton's slower launcher. Use a driver for CUDA 12.4 or "
+            "later, and turn off any instrumentation of Triton's"
+        )
+        return []
 
 
 def _read_in_place(batch: Batch) -> Batch:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from metashuffle_kernels.problem import Batch, Call, Parameters
-from metashuffle_kernels.weights import ExpertWeights, tensors_of
+from metashuffle_kernels.weights import TENSOR_FIELDS, ExpertWeights, tensors_of
 
 _SPAN = 1 << 44  # bytes for each stand-in. The first span is left to any other tensor.
 SCRATCH = 0  # the number of the workspace
@@ -51,9 +51,9 @@ def _memory(number: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(first + _SPAN, dtype=torch.uint8, device="meta")[first:].view(dtype)
 
 
-def _stand_in(tensor: Any, numbers: Iterator[int]) -> Any:
-    if not isinstance(tensor, torch.Tensor):
-        return tensor
+def _stand_in(tensor: torch.Tensor | None, numbers: Iterator[int]) -> Any:
+    if tensor is None:
+        return None
     memory = _memory(next(numbers), tensor.dtype)
     first = memory.storage_offset() + tensor.data_ptr() % 16 // tensor.itemsize
     return memory.as_strided(tensor.shape, tensor.stride(), first)
@@ -61,6 +61,6 @@ def _stand_in(tensor: Any, numbers: Iterator[int]) -> Any:
 
 def _stand_in_weights(weights: ExpertWeights, numbers: Iterator[int]) -> ExpertWeights:
     twin = object.__new__(ExpertWeights)  # it needs no checks
-    for name in ExpertWeights.__dataclass_fields__:
-        vars(twin)[name] = _stand_in(getattr(weights, name), numbers)
+    tensors = {name: _stand_in(getattr(weights, name), numbers) for name in TENSOR_FIELDS}
+    vars(twin).update(vars(weights) | tensors)
     return twin

@@ -29,10 +29,8 @@ class Buffers(NamedTuple):
 
 
 def forward(problem: Problem, choice: Sorted, call: Call) -> list[Launch]:
-    batch, b = (
-        call.batch,
-        _buffers(problem, choice, call.batch, Scratch(call.out.device, call.workspace)),
-    )
+    batch = call.batch
+    b = _buffers(problem, choice, batch, Scratch(call.out.device, call.workspace))
     assert batch.counts is not None
     (plan, total, scale), converting = b.counted, []
     x = as_rows(dense(batch.x.flatten(0, 1)), scale, batch.x_group)

@@ -42,8 +42,8 @@ def launches(problem: Problem, choice: Direct, call: Call, b: Buffers) -> list[L
     up_codes, down_codes = inputs.codes(problem, call) if choice.up.packed else (None, None)
     routing = (inputs.router(problem, call), call.batch, b.routes)
     return [
-        scout(*routing, w13, choice.scouted)
-        if choice.scouted
+        scout(*routing, w13, choice.scouted_mib)
+        if choice.scouted_mib
         else select(*routing, None, choice.select),
         *quantizing,
         gemv(Gemv(x, w13, hidden, b.routes, up, top_k, by_route), choice.up, up_codes),

@@ -51,7 +51,7 @@ def choose(
         slicings = rules.packed_slicings if unpacks else rules.slicings
         up, down = map(force.apply, ("up", "down"), slicings(problem, tokens, target.sms))
         scouts = target.architecture and regular and problem.format.NATIVE
-        scouted = force.take("scouted", rules.scouted_mib(tokens)) if scouts else 0
+        scouted = force.take("scouted_mib", rules.scouted_mib(tokens)) if scouts else 0
         force.check_used("few_tokens")
         return Direct("few_tokens", Shuffling(2, 1, _bins(problem.experts), 1), up, down, scouted)
     if packs and path in ("", "packed"):
@@ -84,7 +84,7 @@ def choose(
     spread = up.pipelined and not problem.quantizes
     spread = spread and force.take("spread", rules.spreading_pays(up_shape, actual))
     if up.pipelined and problem.top_k > 1 and not spread:
-        up = up._replace(held=force.take("held", rules.HELD_MIB))
+        up = up._replace(held_mib=force.take("held_mib", rules.HELD_MIB))
     force.check_used(path := "pipelined" if up.pipelined else "grouped")
     how = choose_shuffling(tokens, problem.global_experts, problem.experts, problem.top_k)
     return Sorted(path, how, block_m, up, down, spread)

@@ -56,7 +56,7 @@ class Tiling(NamedTuple):
     tma: bool = False  # use Hopper's TMA and WGMMA
     blocks: int = 0  # of a persistent kernel; 0 for a block for each tile
     span: int = 1  # in the packed kernel, the adjacent column tiles that a block claims
-    held: int = 0  # in the pipelined kernel, the MiB of input rows to hold in L2
+    held_mib: int = 0  # in the pipelined kernel, of input rows to hold in L2
 
     @property
     def pipelined(self) -> bool:
@@ -70,7 +70,7 @@ class Direct(NamedTuple):
     select: Shuffling
     up: Slicing
     down: Slicing
-    scouted: int = 0  # the MiB of weights that routing prefetches; see `scout`
+    scouted_mib: int = 0  # of weights that routing prefetches; see `scout`
 
 
 class Sorted(NamedTuple):

@@ -12,8 +12,8 @@ _KEYS = (
     "block_m",
     "spread",
     "fp8",
-    "scouted",
-    "held",
+    "scouted_mib",
+    "held_mib",
     *(f"{g}.{name}" for g in ("up", "down") for name in _FIELDS),
 )
 

@@ -35,27 +35,27 @@ def pipelined_gemm(g: Gemm, tiling: Tiling, counter: int) -> Launch:
     blocks = cdiv(n, g.w.SCALE_CHANNELS.value) if g.w.SCALE_INNER else 1
     copies = bool(g.access.GATHER or g.a.GROUP or g.w.SCALE_INNER)
     tile = Tile(*constants(*shape, w.shape[1], w.itemsize, blocks, copies, counter))
-    held = l2.lines_of(g.a, tiling.held) if tiling.held else None
-    args = (g, a_map, tensor_map(w.flatten(0, 1), n), tile, held)
+    held_lines = l2.lines_of(g.a, tiling.held_mib) if tiling.held_mib else None
+    args = (g, a_map, tensor_map(w.flatten(0, 1), n), tile, held_lines)
     grid = (min(tiling.blocks, len(g.plan.tiles) * column_tiles),)
     return Launch(_pipelined_gemm_kernel, grid, args, (g.out, g.plan.counters))
 
 
-@gluon.jit(do_not_specialize=["held"])
+@gluon.jit(do_not_specialize=["held_lines"])
 def _pipelined_gemm_kernel(
     g: Gemm,
     a_map: tma.tensor_descriptor,
     w_map: tma.tensor_descriptor,
     tile: Tile,
-    held: gl.tensor,
+    held_lines: gl.tensor,
     CHAINED: gl.constexpr,
 ) -> None:
     gl.static_assert(g.plan.BLOCK_M <= 2 * ROWS)
     ring, notes = new_ring(tile, w_map), new_notes()
     wait_for_previous(CHAINED)
     release_next(CHAINED)
-    if held is not None:
-        l2.hold(g.a, held)
+    if held_lines is not None:
+        l2.hold(g.a, held_lines)
     gl.warp_specialize(
         [
             (consume, (g, ring, notes, tile, gl.constexpr(0))),
@@ -65,5 +65,5 @@ def _pipelined_gemm_kernel(
         worker_num_warps=[4, 4],
         worker_num_regs=[232, 40],
     )
-    if held is not None:
-        l2.let_go(g.a, held)
+    if held_lines is not None:
+        l2.let_go(g.a, held_lines)
