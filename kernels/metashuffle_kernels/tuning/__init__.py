@@ -50,8 +50,7 @@ def choose(
     if path == "few_tokens" or (not path and _few_tokens_pay(problem, target, tokens, unpacks)):
         slicings = rules.packed_slicings if unpacks else rules.slicings
         up, down = map(force.apply, ("up", "down"), slicings(problem, tokens, target.sms))
-        scouts = target.architecture and regular and problem.format.NATIVE
-        scouted = force.take("scouted_mib", rules.scouted_mib(tokens)) if scouts else 0
+        scouted = force.take("scouted_mib", rules.scouted_mib(problem, tokens)) if regular else 0
         force.check_used("few_tokens")
         return Direct("few_tokens", Shuffling(2, 1, _bins(problem.experts), 1), up, down, scouted)
     if packs and path in ("", "packed"):
@@ -133,17 +132,10 @@ def _smallest(*steps: int) -> int:
 
 
 def _few_tokens_pay(problem: Problem, target: Target, tokens: int, unpacks: bool) -> bool:
-    """Matrix-vector kernels save the sort, but multiply once for each route, on the CUDA cores."""
     load = _load(problem, tokens)
     if unpacks:
         return tokens <= 16 and target.rules.packed_few_tokens_pay(problem, load)
-    if target.architecture and problem.format.NATIVE:
-        return target.rules.few_tokens_pay(problem, tokens, load)
-    if tokens > 8 or load.rows > 1.3:
-        return False
-    # Unpacking narrow weights is slower than the memory, so the saving lasts for so many only.
-    weights = load.busy * load.rows * 3 * problem.hidden * problem.width
-    return problem.format.bytes_per_weight >= 2 or weights <= 750_000 * target.sms
+    return target.rules.few_tokens_pay(problem, tokens, load, target.sms)
 
 
 def _bins(experts: int) -> int:

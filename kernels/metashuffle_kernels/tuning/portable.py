@@ -18,3 +18,16 @@ def block_m(load: Load, item_bytes: int) -> int:
 def tiling(shape: GemmShape, load: Load, block_m: int, sms: int) -> Tiling:
     line = 128 // shape.item_bytes  # the inner values in one cache line
     return Tiling(64, min(line, shape.scale_inner or line), stages=3, band=8)
+
+
+def few_tokens_pay(problem: Problem, tokens: int, load: Load, sms: int) -> bool:
+    """Matrix-vector kernels save the sort, but multiply once for each route, on the CUDA cores."""
+    if tokens > 8 or load.rows > 1.3:
+        return False
+    # Unpacking narrow weights is slower than the memory, so the saving lasts for so many only.
+    weights = load.busy * load.rows * 3 * problem.hidden * problem.width
+    return problem.format.bytes_per_weight >= 2 or weights <= 750_000 * sms
+
+
+def scouted_mib(problem: Problem, tokens: int) -> int:
+    return 0

@@ -1,10 +1,11 @@
-"""The rules for Hopper, from sweeps on an H200, and for 4-bit weights on an H100.
+"""The rules for Hopper, from sweeps on an H100 and an H200.
 
 Thresholds count bytes, rows and blocks.
 """
 
 from metashuffle_kernels.problem import Problem
 from metashuffle_kernels.sizes import cdiv, ceil_pow2
+from metashuffle_kernels.tuning import portable
 from metashuffle_kernels.tuning.choice import GemmShape, Load, Slicing, Tiling
 
 _SHARED_BYTES = 224 << 10  # for the pipelined kernel's ring and epilogues
@@ -17,14 +18,16 @@ def spreading_pays(up: GemmShape, load: Load) -> bool:
     return load.rows >= 128 and up.parts * up.channels >= 3072
 
 
-def few_tokens_pay(problem: Problem, tokens: int, load: Load) -> bool:
-    """For native weights. Larger batches leave more room for routing that favours some experts."""
+def few_tokens_pay(problem: Problem, tokens: int, load: Load, sms: int) -> bool:
+    if not problem.format.NATIVE:
+        return portable.few_tokens_pay(problem, tokens, load, sms)
+    # Larger batches leave more room for routing that favours some experts.
     return tokens <= 16 and load.rows <= (1.3 if tokens <= 8 else 1.25)
 
 
-def scouted_mib(tokens: int) -> int:
-    """About what memory delivers until the up kernel has its routes. More would hold that up."""
-    return 5 if tokens <= 2 else 0
+def scouted_mib(problem: Problem, tokens: int) -> int:
+    """About what memory delivers until the up kernel has its routes. 4-bit weights gain nothing."""
+    return 5 if tokens <= 2 and problem.format.NATIVE else 0
 
 
 def slicings(problem: Problem, tokens: int, sms: int) -> tuple[Slicing, Slicing]:
