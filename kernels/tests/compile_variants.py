@@ -43,6 +43,7 @@ LAYERS = [
     ("fp8-channel", LLAMA4, torch.int32, 8, 256, {"dtype": torch.float32}),
     ("fp8-static", ms.Routing(2), torch.int32, 8, 256, {"precise": True}),
     ("bf16", ms.Routing(2), torch.int32, 2, 2048, {}),
+    ("fp8-tensor", ms.Routing(2), torch.int32, 8, 128, {}),
     ("fp8-block32", ms.Routing(2), torch.int32, 8, 160, {}),
     ("bf16", TOP22, torch.float32, 64, 128, {"activation": SITU, "biased": True}),
     ("int4-128z", ms.Routing(2), torch.int32, 8, 384, {"activation": RELU2, "fp8": True}),
@@ -110,6 +111,9 @@ def main(architecture):
             # Ours are numbered in registers, so these are the ones that Triton chose.
             named = re.findall(r"\bbar(?:rier)?\.(?:sync|arrive)\s+(\d+)", kernel.asm["ptx"])
             facts["last_barrier"] = max(map(int, named), default=0)
+            if "pipelined" in kernel.name:
+                assembled = re.findall(r"GMMA\S* R\d", kernel.asm["sass"])
+                facts["lost_products"] = kernel.asm["ptx"].count("wgmma.mma_async") - len(assembled)
             facts["declared"] = declared_sizes(kernel.asm["ptx"])
             facts["bound"] = [parameter.size for parameter in parameters_of(launch, kernel)]
             print(json.dumps(facts))

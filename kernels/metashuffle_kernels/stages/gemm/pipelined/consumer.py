@@ -104,7 +104,10 @@ def _multiply_in_steps(g: Gemm, ring: Ring, tile: Tile, at: Cursor, half: gl.ten
     """Both panels' sums, with each stage's product scaled and added in float32."""
     SUMS: gl.constexpr = _sums_layout(tile.N, tile.ITEM_BYTES)
     zeros = gl.zeros([ROWS, tile.N], gl.float32, SUMS)
-    left, right, product = zeros, zeros, zeros
+    # One starts at minus zero. With equal scales, the panels' first sums would otherwise be the
+    # same expression in the same registers, and ptxas drops the product between the two.
+    right = gl.full(zeros.shape, 1 << 31, gl.uint32, SUMS).to(gl.float32, bitcast=True)
+    left, product = zeros, zeros
     for _ in range(0, g.w.INNER, tile.K):
         a, w = _take(g, ring, at, half)
         left_scale, right_scale = _scales(g, ring, tile, at.stage, half)
