@@ -52,7 +52,7 @@ def test_portable_kernels_take_over_if_the_tuned_ones_fail_to_build(monkeypatch,
 
     def choose_too_many_stages(*arguments):
         tiling = choose(*arguments)
-        return tiling._replace(stages=12) if tiling.pipelined else tiling
+        return tiling._replace(block_n=128, stages=6) if tiling.pipelined else tiling
 
     monkeypatch.setattr(sm90, "tiling", choose_too_many_stages)
     weights, routing = random_weights(3, 320, 128, "bf16"), ms.Routing(2)

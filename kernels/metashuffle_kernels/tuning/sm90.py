@@ -21,8 +21,8 @@ def spreading_pays(up: GemmShape, load: Load) -> bool:
 def few_tokens_pay(problem: Problem, tokens: int, load: Load, sms: int) -> bool:
     if not problem.format.NATIVE:
         return portable.few_tokens_pay(problem, tokens, load, sms)
-    # Larger batches leave more room for routing that favours some experts.
-    return tokens <= 16 and load.rows <= (1.3 if tokens <= 8 else 1.25)
+    # Beyond 8 tokens even routing would still gain, but skewed routing loses as much.
+    return tokens <= 8 and load.rows <= 1.3
 
 
 def scouted_mib(problem: Problem, tokens: int) -> int:
