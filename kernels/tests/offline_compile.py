@@ -3,6 +3,8 @@
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
+from metashuffle_kernels.stages.launch import compiled
+
 
 class _AbsentGpu:
     """The three questions that Triton asks its driver before it compiles."""
@@ -22,5 +24,4 @@ class _AbsentGpu:
 
 def compile_for(architecture, launch):
     driver.set_active(_AbsentGpu(architecture))
-    keywords = launch.keywords(chained=architecture == 90)
-    return launch.kernel.warmup(*launch.args, grid=launch.grid, **keywords)
+    return compiled(launch, chained=architecture == 90)

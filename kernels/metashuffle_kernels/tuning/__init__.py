@@ -49,7 +49,7 @@ def choose(
         )
     if path == "few_tokens" or (not path and _few_tokens_pay(problem, target, tokens, unpacks)):
         slicings = rules.packed_slicings if unpacks else rules.slicings
-        up, down = map(force.apply, ("up", "down"), slicings(problem, tokens, target.sms))
+        up, down = map(force.apply, ("up", "down"), slicings(problem, tokens))
         scouted = force.take("scouted_mib", rules.scouted_mib(problem, tokens)) if regular else 0
         force.check_used("few_tokens")
         return Direct("few_tokens", Shuffling(2, 1, _bins(problem.experts), 1), up, down, scouted)
@@ -132,10 +132,13 @@ def _smallest(*steps: int) -> int:
 
 
 def _few_tokens_pay(problem: Problem, target: Target, tokens: int, unpacks: bool) -> bool:
+    """Matrix-vector kernels save the sort, but multiply once for each route, on the CUDA cores."""
     load = _load(problem, tokens)
     if unpacks:
         return tokens <= 16 and target.rules.packed_few_tokens_pay(problem, load)
-    return target.rules.few_tokens_pay(problem, tokens, load, target.sms)
+    # Beyond 8 tokens even routing would still gain, but skewed routing loses as much.
+    few = tokens <= 8 and load.rows <= 1.3
+    return few and target.rules.gemv_keeps_up(problem, load, target.sms)
 
 
 def _bins(experts: int) -> int:

@@ -4,7 +4,7 @@ from metashuffle_kernels.problem import Problem
 from metashuffle_kernels.tuning.choice import GemmShape, Load, Slicing, Tiling
 
 
-def slicings(problem: Problem, tokens: int, sms: int) -> tuple[Slicing, Slicing]:
+def slicings(problem: Problem, tokens: int) -> tuple[Slicing, Slicing]:
     depth = 2 if problem.format.NATIVE else 1  # decoding takes the registers
     return (
         Slicing(channels=32, runs=16, channel_warps=4, run_warps=1, pinned=False, depth=depth),
@@ -20,11 +20,8 @@ def tiling(shape: GemmShape, load: Load, block_m: int, sms: int) -> Tiling:
     return Tiling(64, min(line, shape.scale_inner or line), stages=3, band=8)
 
 
-def few_tokens_pay(problem: Problem, tokens: int, load: Load, sms: int) -> bool:
-    """Matrix-vector kernels save the sort, but multiply once for each route, on the CUDA cores."""
-    if tokens > 8 or load.rows > 1.3:
-        return False
-    # Unpacking narrow weights is slower than the memory, so the saving lasts for so many only.
+def gemv_keeps_up(problem: Problem, load: Load, sms: int) -> bool:
+    """Unpacking narrow weights is slower than the memory, so the saving lasts for so many only."""
     weights = load.busy * load.rows * 3 * problem.hidden * problem.width
     return problem.format.bytes_per_weight >= 2 or weights <= 750_000 * sms
 

@@ -18,11 +18,8 @@ def spreading_pays(up: GemmShape, load: Load) -> bool:
     return load.rows >= 128 and up.parts * up.channels >= 3072
 
 
-def few_tokens_pay(problem: Problem, tokens: int, load: Load, sms: int) -> bool:
-    if not problem.format.NATIVE:
-        return portable.few_tokens_pay(problem, tokens, load, sms)
-    # Beyond 8 tokens even routing would still gain, but skewed routing loses as much.
-    return tokens <= 8 and load.rows <= 1.3
+def gemv_keeps_up(problem: Problem, load: Load, sms: int) -> bool:
+    return problem.format.NATIVE or portable.gemv_keeps_up(problem, load, sms)
 
 
 def scouted_mib(problem: Problem, tokens: int) -> int:
@@ -30,7 +27,7 @@ def scouted_mib(problem: Problem, tokens: int) -> int:
     return 5 if tokens <= 2 and problem.format.NATIVE else 0
 
 
-def slicings(problem: Problem, tokens: int, sms: int) -> tuple[Slicing, Slicing]:
+def slicings(problem: Problem, tokens: int) -> tuple[Slicing, Slicing]:
     """A thread has about eight runs in flight, and channels share the conversion of its vector."""
     item_bytes = problem.format.stored.itemsize
     up_runs = cdiv(problem.hidden * item_bytes, 16)
@@ -110,7 +107,7 @@ def packed_few_tokens_pay(problem: Problem, load: Load) -> bool:
     return load.busy * (load.rows - 1) * 3 * problem.hidden * problem.width <= 100_000_000
 
 
-def packed_slicings(problem: Problem, tokens: int, sms: int) -> tuple[Slicing, Slicing]:
+def packed_slicings(problem: Problem, tokens: int) -> tuple[Slicing, Slicing]:
     """A warp takes 16 channels of 128 inner values in a step. Few routes need more warps each."""
 
     def slicing(channels: int, warps: int, depth: int) -> Slicing:
