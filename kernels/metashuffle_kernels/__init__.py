@@ -5,6 +5,7 @@ A *route* is one (token, slot) pair, so a batch has T·K of them.
 """
 
 from metashuffle_kernels import ops
+from metashuffle_kernels.adapters import Adapters
 from metashuffle_kernels.functional import experts, moe
 from metashuffle_kernels.layer import MoELayer
 from metashuffle_kernels.options import Activation, Routing
@@ -13,6 +14,7 @@ from metashuffle_kernels.weights import ExpertWeights
 
 __all__ = [
     "Activation",
+    "Adapters",
     "ExpertParallelLayer",
     "ExpertWeights",
     "MoELayer",

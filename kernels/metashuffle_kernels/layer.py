@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from metashuffle_kernels import torch_op
+from metashuffle_kernels.adapters import Adapters
 from metashuffle_kernels.checks import check_int, check_type
 from metashuffle_kernels.inference import without_backward, written_without_backward
 from metashuffle_kernels.limits import FLOAT_DTYPES, MAX_TOKENS
@@ -58,6 +59,7 @@ class BoundLayer:
         *,
         x_scale: torch.Tensor | None = None,
         padding_mask: torch.Tensor | None = None,
+        adapter_ids: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
         workspace: torch.Tensor | None = None,
     ) -> torch.Tensor:
@@ -68,10 +70,11 @@ class BoundLayer:
             router_logits: [T, global E], float.
             x_scale: float32; [T, 1], or one scale for each 32, 64 or 128 columns.
             padding_mask: [T] bool. A true row gives zeros and reads no expert's weights.
+            adapter_ids: [T] int32, each token's slot. One that names no slot, such as -1, is none.
             out: [T, D], contiguous, to write the result into.
             workspace: contiguous scratch of `workspace_bytes(T)`, apart from all other arguments.
         """
-        batch = Batch(x, router_logits, x_scale=x_scale, padding_mask=padding_mask)
+        batch = Batch(x, router_logits, None, None, x_scale, padding_mask, None, adapter_ids)
         return serve(self._spec, self._parameters, batch, self._prepared, out, workspace)
 
     def experts(
@@ -82,6 +85,7 @@ class BoundLayer:
         *,
         x_scale: torch.Tensor | None = None,
         padding_mask: torch.Tensor | None = None,
+        adapter_ids: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
         workspace: torch.Tensor | None = None,
     ) -> torch.Tensor:
@@ -93,7 +97,7 @@ class BoundLayer:
             topk_weights: [T, K], float.
         """
         check_type("topk_ids", topk_ids, torch.Tensor)
-        batch = Batch(x, None, topk_ids, topk_weights, x_scale, padding_mask)
+        batch = Batch(x, None, topk_ids, topk_weights, x_scale, padding_mask, None, adapter_ids)
         return serve(self._spec, self._parameters, batch, self._prepared, out, workspace)
 
     def batched(
@@ -104,7 +108,9 @@ class BoundLayer:
         x_scale: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Each expert's output for its own rows, unweighted and without a shared expert: [E, M, D].
+        """Each expert's output for its own rows, [E, M, D].
+
+        No routing weight, shared expert or adapter applies.
 
         Args:
             x: [E, M, D], for this rank's experts; in the layer's dtype, or in FP8 with `x_scale`.
@@ -137,6 +143,7 @@ class MoELayer(BoundLayer):
         correction_bias: [global E] float, added to the scores to pick experts but not to weigh
             them. It is read in place.
         shared_expert: weights with E = 1. Every token passes through it, unweighted.
+        adapters: LoRA on the routed experts, for the calls that have `adapter_ids`.
         precise: move FP8 sums out of the tensor cores' short accumulator every 128 terms.
         fp8_activations: with 4-bit weights on Hopper, multiply large batches in FP8.
         batch_invariant: make a row's bits independent of its batch. Small batches get slower.
@@ -157,6 +164,7 @@ class MoELayer(BoundLayer):
         expert_map: torch.Tensor | None = None,
         correction_bias: torch.Tensor | None = None,
         shared_expert: ExpertWeights | None = None,
+        adapters: Adapters | None = None,
         precise: bool = False,
         fp8_activations: bool = False,
         batch_invariant: bool = False,
@@ -166,7 +174,7 @@ class MoELayer(BoundLayer):
         dtype = layer_dtype(weights, dtype)
         options = (precise, batch_invariant, max_tokens, provider, fp8_activations)
         spec = Spec(routing, dtype, activation, *options)
-        parameters = Parameters(weights, shared_expert, expert_map, correction_bias)
+        parameters = Parameters(weights, shared_expert, expert_map, correction_bias, adapters)
         super().__init__(spec, parameters, router_dtype or dtype, batched)
 
 

@@ -5,6 +5,7 @@ import torch
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
 MAX_GROUPS = 32
+MAX_LORA_RANK = 512
 MAX_TOKENS = 1 << 20
 # A larger batch goes through the layer in pieces of so many, which bounds the scratch memory.
 PIECE_TOKENS = 1 << 17

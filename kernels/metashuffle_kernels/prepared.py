@@ -42,7 +42,7 @@ from metashuffle_kernels.weights import ExpertWeights
 # Above this many tokens the routed experts fill the GPU alone, and a second stream gains nothing.
 _OVERLAP_TOKENS = 512
 
-_BESIDE_WORKSPACE = ("out", *Batch._fields, *Parameters._fields[2:])
+_BESIDE_WORKSPACE = ("out", *Batch._fields, *Parameters._fields[2:4])
 
 Buffer = torch.Tensor | None
 
@@ -90,7 +90,8 @@ class Prepared:
         self.provider = providers.prepare(self.problem, self._example(parameters, router_dtype))
 
     def warm_up(self, parameters: Parameters, router_dtype: torch.dtype) -> None:
-        self.provider.warm_up(self._example(parameters, router_dtype))
+        self.provider.warm_up(example := self._example(parameters, router_dtype))
+        self.provider.warm_up(example._replace(batch=example.batch._replace(adapter_ids=None)))
 
     def warm_up_batched(self, parameters: Parameters) -> None:
         """For what transports deliver: unquantised rows, and FP8 ones with either kind of scale."""
@@ -156,7 +157,7 @@ class Prepared:
     def run_shared(self, weights: ExpertWeights, batch: Batch, out: torch.Tensor) -> None:
         """Send every token to the one expert unweighted: the softmax of a single logit is 1."""
         logits = out.new_zeros((len(out), 1), dtype=torch.float32)
-        batch = batch._replace(logits=logits, ids=None, weights=None)
+        batch = batch._replace(logits=logits, ids=None, weights=None, adapter_ids=None)
         self._serve(Call(Parameters(weights), batch, out))
 
     def _example(self, parameters: Parameters, router_dtype: torch.dtype | None) -> Call:
@@ -183,6 +184,10 @@ class Prepared:
             check_tensor("x_scale", batch.x_scale, (tokens, "groups"), (torch.float32,), device)
         if batch.padding_mask is not None:
             check_tensor("padding_mask", batch.padding_mask, (tokens,), (torch.bool,), device)
+        if batch.adapter_ids is not None:
+            if not problem.adapter_slots:
+                raise ValueError("adapter_ids need a layer that was built with adapters")
+            check_tensor("adapter_ids", batch.adapter_ids, (tokens,), (torch.int32,), device)
         if batch.ids is None:
             shape = (tokens, problem.global_experts)
             check_tensor("router_logits", batch.logits, shape, FLOAT_DTYPES, device)
@@ -240,7 +245,7 @@ def _check_apart(out: torch.Tensor, x: torch.Tensor) -> None:
 def _check_workspace_apart(call: Call, needed: int) -> None:
     """Of a workspace, only the bytes that are `needed` count."""
     assert call.workspace is not None
-    first, others = call.workspace.data_ptr(), (call.out, *call.batch, *call.parameters[2:])
+    first, others = call.workspace.data_ptr(), (call.out, *call.batch, *call.parameters[2:4])
     for name, other in zip(_BESIDE_WORKSPACE, others, strict=True):
         if other is not None and meets(other, first, needed):
             raise ValueError(f"workspace overlaps {name}; pass a buffer apart from it")

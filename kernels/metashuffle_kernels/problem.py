@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from metashuffle_kernels.adapters import Adapters, check_adapters
 from metashuffle_kernels.checks import (
     check_choice,
     check_dense_rows,
@@ -64,25 +65,23 @@ class Parameters(NamedTuple):
     shared_expert: ExpertWeights | None = None
     expert_map: torch.Tensor | None = None  # [global E] int32
     correction_bias: torch.Tensor | None = None  # [global E]
+    adapters: Adapters | None = None
 
     def contents(self) -> list[object]:
-        """The fields, with each set of weights replaced by its own."""
+        """The fields, with the weights and the adapters replaced by their own."""
         held = [each for each in self if isinstance(each, ExpertWeights)]
-        others = [each for each in self if not isinstance(each, ExpertWeights)]
+        others = [self.expert_map, self.correction_bias, *(self.adapters or ())]
         return [getattr(weights, name) for weights in held for name in _FIELDS] + others
 
     def form(self) -> Hashable:
         """All that kernels are compiled for: everything but the tensors' addresses and values."""
-        return tuple(
-            [
-                _form_of(e) if isinstance(e, ExpertWeights) else e if e is None else forms((e,))
-                for e in self
-            ]
-        )
+        return tuple([field if field is None else _form_of(field) for field in self])
 
 
-def _form_of(weights: ExpertWeights) -> Hashable:
-    return forms(tensors_of(weights)), repr((weights.block_shape, weights.gated, weights.format))
+def _form_of(field: object) -> Hashable:
+    if isinstance(field, ExpertWeights):
+        return forms(tensors_of(field)), repr((field.block_shape, field.gated, field.format))
+    return forms(field if isinstance(field, Adapters) else (field,))
 
 
 def forms(values: Iterable[object]) -> Hashable:
@@ -113,6 +112,8 @@ class Problem:
     static_input: bool = False
     static_intermediate: bool = False
     biased: bool = False  # the experts' projections have biases
+    adapter_slots: int = 0
+    adapter_rank: int = 0
 
     def __post_init__(self) -> None:
         check_int("the number of experts", self.global_experts, 1, MAX_EXPERTS)
@@ -137,7 +138,7 @@ class Problem:
 
 def describe(spec: Spec, parameters: Parameters) -> Problem:
     """Check the parameters, the shared expert apart, and describe the layer."""
-    weights, _, expert_map, bias = parameters
+    weights, _, expert_map, bias, adapters = parameters
     format, device, activation = format_of(weights), weights.w2.device, spec.activation
     if weights.gated != activation.gated:
         raise ValueError(
@@ -152,13 +153,16 @@ def describe(spec: Spec, parameters: Parameters) -> Problem:
     if bias is not None:
         check_tensor("correction_bias", bias, (global_experts,), FLOAT_DTYPES, device)
         check_dense_rows("correction_bias", bias)
+    hidden, width = weights.w2.shape[1], weights.w2.shape[2] * format.PACKING
+    if adapters is not None:
+        check_adapters(adapters, (experts, hidden, width), weights.gated, spec.dtype, device)
     return Problem(
-        *(spec, format, device, experts, global_experts),
-        hidden=weights.w2.shape[1],
-        width=weights.w2.shape[2] * format.PACKING,
+        *(spec, format, device, experts, global_experts, hidden, width),
         static_input=weights.input_scale is not None,
         static_intermediate=weights.intermediate_scale is not None,
         biased=weights.w13_bias is not None or weights.w2_bias is not None,
+        adapter_slots=0 if adapters is None else len(adapters.up_a),
+        adapter_rank=0 if adapters is None else adapters.up_a.shape[2],
     )
 
 
@@ -169,6 +173,7 @@ class Kind(NamedTuple):
     weights: torch.dtype | None  # of the weights that come with ids
     x_group: int = 0  # the columns of an FP8 input under one scale; 0 for all
     x_scaled: bool = False
+    adapted: bool = False
 
 
 class Batch(NamedTuple):
@@ -184,6 +189,7 @@ class Batch(NamedTuple):
     x_scale: torch.Tensor | None = None  # [T, groups] float32, if x is FP8
     padding_mask: torch.Tensor | None = None  # [T] bool
     counts: torch.Tensor | None = None  # [E] int32
+    adapter_ids: torch.Tensor | None = None  # [T] int32
 
     @property
     def router_dtype(self) -> torch.dtype | None:
@@ -193,7 +199,8 @@ class Batch(NamedTuple):
     @property
     def kind(self) -> Kind:
         weights = None if self.weights is None else self.weights.dtype
-        return Kind(self.router_dtype, weights, self.x_group, self.x_scale is not None)
+        scaled, adapted = self.x_scale is not None, self.adapter_ids is not None
+        return Kind(self.router_dtype, weights, self.x_group, scaled, adapted)
 
     @property
     def x_group(self) -> int:
@@ -231,7 +238,10 @@ class Call(NamedTuple):
 
 
 def example_call(problem: Problem, parameters: Parameters, router_dtype: torch.dtype) -> Call:
-    """One unquantised token of zeros, with logits or else with ids and float32 weights."""
+    """One unquantised token of zeros, with logits or else with ids and float32 weights.
+
+    If the layer has adapters, the token has an id for them.
+    """
 
     def zeros(columns: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(1, columns, dtype=dtype, device=problem.device)
@@ -242,6 +252,8 @@ def example_call(problem: Problem, parameters: Parameters, router_dtype: torch.d
     else:
         ids, weights = (zeros(problem.top_k, dtype) for dtype in (router_dtype, torch.float32))
         batch = batch._replace(ids=ids, weights=weights)
+    if problem.adapter_slots:
+        batch = batch._replace(adapter_ids=zeros(1, torch.int32)[0])
     return Call(parameters, batch, zeros(problem.hidden, problem.spec.out_dtype))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.nn.functional import gelu, silu, softplus
 
+from metashuffle_kernels.adapters import Adapters, factors
 from metashuffle_kernels.checks import check_choice
 from metashuffle_kernels.formats.base import Projection
 from metashuffle_kernels.limits import FP8, FP8_MAX, MAX_LOGIT, MIN_SCALE, MIN_SCORE_SUM
@@ -52,6 +53,8 @@ def experts(
     weight_on_input: bool = False,
     activation: Activation = SWIGLU,
     multiply: Multiply | None = None,
+    adapters: Adapters | None = None,
+    adapter_ids: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """[T, D] float32, from local `ids`, in which -1 drops a route, and `scores`, each [T, K].
 
@@ -62,18 +65,41 @@ def experts(
     def exactly(rows: torch.Tensor, projection: Projection, expert: int) -> torch.Tensor:
         return rows.float() @ format.dequantize(projection, expert, torch.float32).T
 
-    def project(rows: torch.Tensor, by: Projection, expert: int, weight: Any) -> torch.Tensor:
-        product = (multiply or exactly)(rows, by, expert) * weight
-        return product if by.bias is None else product + by.bias[expert]
+    def project(
+        rows: torch.Tensor, tokens: torch.Tensor, by: Projection, expert: int, weight: Any
+    ) -> torch.Tensor:
+        product = (multiply or exactly)(rows, by, expert)
+        if adapters is not None and adapter_ids is not None:
+            _adapt(product, rows.float(), adapter_ids[tokens], adapters, by, expert)
+        return product * weight if by.bias is None else product * weight + by.bias[expert]
 
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in ids[ids >= 0].unique().tolist():
         tokens, slots = (ids == expert).nonzero(as_tuple=True)
         score = scores[tokens, slots, None].float()
         before, after = (score, 1) if weight_on_input else (1, score)
-        hidden = activate(project(x[tokens], up, expert, before), activation)
-        total.index_add_(0, tokens, project(hidden, down, expert, 1) * after)
+        hidden = activate(project(x[tokens], tokens, up, expert, before), activation)
+        total.index_add_(0, tokens, project(hidden, tokens, down, expert, 1) * after)
     return total
+
+
+def _adapt(
+    product: torch.Tensor,
+    rows: torch.Tensor,
+    ids: torch.Tensor,
+    adapters: Adapters,
+    projection: Projection,
+    expert: int,
+) -> None:
+    """Add to each row of an expert's `product` what the adapter with its id makes of that row."""
+    for slot in ids[(ids >= 0) & (ids < len(adapters.up_a))].unique().tolist():
+        if adapters.enabled is None or adapters.enabled[slot]:
+            own = [
+                [f[slot, expert % f.shape[1]].float() for f in parts]
+                for parts in factors(adapters, projection.name)
+            ]
+            deltas = [rows[ids == slot] @ a.T @ b.T for a, b in zip(*own, strict=True)]
+            product[ids == slot] += torch.cat(deltas, dim=1)
 
 
 def route(

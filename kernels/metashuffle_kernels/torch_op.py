@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from metashuffle_kernels.adapters import Adapters
 from metashuffle_kernels.checks import check_tensor
 from metashuffle_kernels.options import Activation, Routing
 from metashuffle_kernels.prepared import Buffer, prepare
@@ -22,14 +23,15 @@ _FIELDS = {
     "routing": tuple(Routing.__dataclass_fields__),
     "activation": tuple(Activation.__dataclass_fields__),
     "batch": Batch._fields,
-    "tables": Parameters._fields,
+    "tables": ("expert_map", "correction_bias"),
+    "adapters": Adapters._fields,
     **dict.fromkeys(("weights", "shared"), tuple(ExpertWeights.__dataclass_fields__)),
 }
 
 
 def call(spec: Spec, parameters: Parameters, batch: Batch, out: Buffer) -> torch.Tensor:
     records = [spec, spec.routing, spec.activation, batch]
-    records += [parameters, parameters.weights, parameters.shared_expert]
+    records += [parameters, parameters.adapters, parameters.weights, parameters.shared_expert]
     fields = [
         (f"{label}.{name}", item)
         for (label, names), record in zip(_FIELDS.items(), records, strict=True)
@@ -68,7 +70,9 @@ def _moe(
         records[record][name] = (records[record][name], value) if name in records[record] else value
     rules = Routing(**records["routing"]), dtype, Activation(**records["activation"])
     shared = ExpertWeights(**records["shared"]) if records["shared"] else None
-    parameters = Parameters(ExpertWeights(**records["weights"]), shared, **records["tables"])
+    adapters = Adapters(**records["adapters"]) if records["adapters"] else None
+    weights = ExpertWeights(**records["weights"])
+    parameters = Parameters(weights, shared, **records["tables"], adapters=adapters)
     batch = Batch(**records["batch"])
     prepared = prepare(Spec(*rules, **records["spec"]), parameters, batch.router_dtype)
     return prepared.run(parameters, batch)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from metashuffle_kernels.adapters import Adapters
 from metashuffle_kernels.problem import Batch, Call, Parameters
 from metashuffle_kernels.weights import TENSOR_FIELDS, ExpertWeights, tensors_of
 
@@ -24,16 +25,18 @@ def stand_in_call(call: Call) -> Call:
     numbers = count(SCRATCH + 1)
     out = _stand_in(call.out, numbers)
     batch = Batch(*(_stand_in(tensor, numbers) for tensor in call.batch))
-    weights, _, *tables = call.parameters
+    weights, _, *tables, adapters = call.parameters
     weights = _stand_in_weights(weights, numbers)
-    parameters = Parameters(weights, None, *(_stand_in(table, numbers) for table in tables))
+    expert_map, bias = (_stand_in(table, numbers) for table in tables)
+    adapters = adapters and Adapters._make(_stand_in(tensor, numbers) for tensor in adapters)
+    parameters = Parameters(weights, None, expert_map, bias, adapters)
     return Call(parameters, batch, out, _memory(SCRATCH, torch.uint8))
 
 
 def addresses(call: Call, workspace: torch.Tensor) -> list[int]:
     """The 16-byte boundaries at or before the call's tensors, by their stand-ins' numbers."""
-    weights, _, *tables = call.parameters
-    tensors = (workspace, call.out, *call.batch, *tensors_of(weights), *tables)
+    weights, _, *tables, adapters = call.parameters
+    tensors = (workspace, call.out, *call.batch, *tensors_of(weights), *tables, *(adapters or ()))
     return [tensor.data_ptr() & -16 for tensor in tensors if tensor is not None]
 
 

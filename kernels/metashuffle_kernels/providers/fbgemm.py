@@ -45,6 +45,7 @@ class FbgemmProvider(Provider):
             "dynamic activation scales": not (problem.static_input or problem.static_intermediate),
             "SwiGLU without a limit, alpha or beta": problem.spec.activation == SWIGLU,
             "experts without biases": not problem.biased,
+            "a layer without adapters": not problem.adapter_slots,
             "batch invariance to be off": not problem.spec.batch_invariant,
             f"a hidden size that 1024 divides, not {problem.hidden}": problem.hidden % 1024 == 0,
             f"a width that {multiple} divides, not {problem.width}": problem.width % multiple == 0,
