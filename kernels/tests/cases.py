@@ -85,6 +85,15 @@ def random_4bit(experts, hidden, width, scheme, gated=True, biased=False):
     return ms.ExpertWeights.from_4bit(format, **tensors)
 
 
+def random_adapters(slots, experts, rank, hidden, width, dtype=torch.bfloat16):
+    """They change a projection by about half of its size."""
+    up, down = [(rank, hidden), (width, rank)], [(rank, width), (hidden, rank)]
+    shapes = (*up, *down, *up)
+    return ms.Adapters(
+        *((randn(slots, experts, n, k) * (2 * k) ** -0.5).to(dtype) for n, k in shapes)
+    )
+
+
 def quantize(w13, w2, precision):
     """Float32 weights whose sizes are multiples of 128, in `precision`."""
     if not precision.startswith("fp8"):

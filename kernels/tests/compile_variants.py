@@ -8,7 +8,7 @@ import re
 import sys
 
 import torch
-from cases import LLAMA4, dtype_of, random_4bit, random_weights
+from cases import LLAMA4, dtype_of, random_4bit, random_adapters, random_weights
 from offline_compile import compile_for
 
 import metashuffle_kernels as ms
@@ -28,18 +28,18 @@ from metashuffle_kernels.stages.launch import check_chain
 from metashuffle_kernels.tuning.target import Target
 
 DEEPSEEK = ms.Routing(8, "sigmoid", True, groups=8, top_groups=4, scaling_factor=2.5)
-RELU2 = ms.Activation("relu2")
+RELU2, GEGLU = ms.Activation("relu2"), ms.Activation("gelu", 7.0)
 TOP22, SITU = ms.Routing(22, "sqrtsoftplus", True), ms.Activation("situ", gate_cap=4, up_cap=25)
 
 # Precision, routing, the router's dtype, experts, width, and options.
 LAYERS = [
-    ("nvfp4", ms.Routing(2), torch.int32, 8, 96, {"biased": True, "batched": True}),
+    ("nvfp4", ms.Routing(2), torch.int32, 8, 96, {"biased": True, "batched": True, "rank": 8}),
     ("bf16", LLAMA4, torch.bfloat16, 16, 256, {}),
-    ("fp16", ms.Routing(3), torch.float32, 60, 72, {"activation": ms.Activation("gelu", 7.0)}),
+    ("fp16", ms.Routing(3), torch.float32, 60, 72, {"activation": GEGLU, "rank": 128}),
     ("fp8-channel", LLAMA4, torch.int64, 16, 256, {}),
     ("fp8-block", ms.Routing(8, renormalize=True), torch.bfloat16, 128, 256, {"batched": True}),
     ("fp8-block", DEEPSEEK, torch.float32, 160, 384, {"activation": RELU2, "biased": True}),
-    ("fp8-block64", ms.Routing(2), torch.int32, 8, 192, {}),
+    ("fp8-block64", ms.Routing(2), torch.int32, 8, 192, {"rank": 64}),
     ("fp8-channel", LLAMA4, torch.int32, 8, 256, {"dtype": torch.float32}),
     ("fp8-static", ms.Routing(2), torch.int32, 8, 256, {"precise": True}),
     ("bf16", ms.Routing(2), torch.int32, 2, 2048, {}),
@@ -58,6 +58,9 @@ def launches(architecture, precision, routing, router_dtype, experts, width, opt
     weights = make(experts, 2048, width, precision, activation.gated, biased)
     dtype = options.get("dtype", dtype_of(precision))
     parameters = Parameters(weights, correction_bias=torch.zeros(experts) if biased else None)
+    if "rank" in options:
+        adapters = random_adapters(2, experts, options["rank"], 2048, width, dtype)
+        parameters = parameters._replace(adapters=adapters)
     spec = Spec(routing, dtype, activation, "precise" in options, fp8_activations="fp8" in options)
     problem = describe(spec, parameters)
     call = example_call(problem, parameters, router_dtype)
@@ -65,11 +68,12 @@ def launches(architecture, precision, routing, router_dtype, experts, width, opt
     target = Target(90 if architecture == 90 else 0, 132)
     for tokens in TOKENS:
         choice = tuning.choose(problem, target, tokens)
+        choice = tuning.with_adapters(choice, problem, tokens) if "rank" in options else choice
         passes = [paths.forward(problem, choice, each) for each in calls]
         check_chain(passes[0])
         yield from zip(*passes, strict=True)
     if "batched" in options:
-        yield from batched_launches(target, spec, parameters)
+        yield from batched_launches(target, spec, parameters._replace(adapters=None))
 
 
 def batched_launches(target, spec, parameters):

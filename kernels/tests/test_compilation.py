@@ -39,6 +39,7 @@ def test_hopper_kernels(triton):
     kernels = compile_variants(90, triton)
     stages = "scout select scan place shuffle quantize spread gemv grouped_gemm pipelined_gemm"
     stages += " combine clear interleave units gemv_packed packed_gemm plan_counts convert"
+    stages += " split shrink expand"
     assert {k["name"].strip("_") for k in kernels} == {f"{s}_kernel" for s in stages.split()}
     for kernel in kernels:
         assert kernel["shared"] <= HOPPER_SHARED_BYTES, kernel

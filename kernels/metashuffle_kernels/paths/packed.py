@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from metashuffle_kernels.limits import FP8
-from metashuffle_kernels.paths import inputs, sorting
+from metashuffle_kernels.paths import inputs, lora, sorting
 from metashuffle_kernels.paths.scratch import Scratch
 from metashuffle_kernels.problem import Call, Problem
 from metashuffle_kernels.stages.gemm.packed.kernel import packed_gemm
@@ -55,8 +55,10 @@ def launches(problem: Problem, choice: Sorted, call: Call, b: Buffers) -> list[L
         *sorting.sort(problem, choice, call, b.sorted),
         interleave(dense(call.batch.x), b.x, early=True),
         *finding,
+        *lora.before(problem, call, b.sorted.lora),
         packed_gemm(up, codes[0], units[0], choice.up, counter=1, interleave=not scaling),
         *scaling,
         packed_gemm(down, codes[1], units[1], choice.down, counter=2, interleave=False),
         *sorting.sum_routes(call, b.sorted),
+        *lora.after(problem, call, b.sorted.lora, up.out, interleaved=not scaling),
     ]

@@ -1,6 +1,6 @@
 """At many rows for each expert on Hopper: the persistent, warp-specialised GEMM."""
 
-from metashuffle_kernels.paths import inputs, sorting
+from metashuffle_kernels.paths import inputs, lora, sorting
 from metashuffle_kernels.paths.sorting import buffers as buffers
 from metashuffle_kernels.problem import Call, Problem
 from metashuffle_kernels.stages.gemm.pipelined.kernel import pipelined_gemm
@@ -18,7 +18,9 @@ def launches(problem: Problem, choice: Sorted, call: Call, b: sorting.Buffers) -
     return [
         *sorting.sort(problem, choice, call, b),
         *preparing,
+        *lora.before(problem, call, b.lora),
         pipelined_gemm(up, choice.up, counter=1),
         pipelined_gemm(down, choice.down, counter=2),
         *sorting.sum_routes(call, b),
+        *lora.after(problem, call, b.lora, down.a),
     ]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from metashuffle_kernels.paths import inputs
+from metashuffle_kernels.paths import inputs, lora
 from metashuffle_kernels.paths.scratch import Scratch
 from metashuffle_kernels.problem import Call, Problem
 from metashuffle_kernels.stages.gemm.epilogue import epilogues
@@ -26,6 +26,7 @@ class Buffers(NamedTuple):
     spread: torch.Tensor | None  # [T·K, D], the input by position
     hidden: Rows  # [T·K, F], by position
     results: Rows | None  # [T·K, D], by route; with K = 1 the down GEMM writes the output
+    lora: lora.Buffers | None
 
 
 def buffers(
@@ -45,7 +46,9 @@ def buffers(
     x = scratch.rows(tokens, problem.hidden, operand) if problem.quantizes else None
     hidden = hidden or scratch.rows(routes, problem.width, operand, choice.up.block_n)
     counts = scratch.counts(tokens, choice.shuffle)
-    return Buffers(scratch.routes(tokens, top_k), counts, plan, x, spread, hidden, results)
+    chosen = scratch.routes(tokens, top_k)
+    adapting = lora.buffers(problem, choice.lora, chosen, plan, scratch)
+    return Buffers(chosen, counts, plan, x, spread, hidden, results, adapting)
 
 
 def sort(problem: Problem, choice: Sorted, call: Call, b: Buffers) -> list[Launch]:
@@ -57,8 +60,9 @@ def gemms(problem: Problem, call: Call, b: Buffers, x: Rows, gather: bool) -> tu
     (w13, w2), (up, down) = inputs.matrices(problem, call), epilogues(problem.spec)
     hidden = with_static_scale(b.hidden, call.parameters.weights.intermediate_scale)
     results, precise = b.results or as_rows(dense(call.out)), problem.spec.precise
+    deltas = lora.up_deltas(problem, call, b.lora)
     return (
-        Gemm(x, w13, hidden, b.plan, up, access(problem.top_k * gather, precise=precise)),
+        Gemm(x, w13, hidden, b.plan, up, access(problem.top_k * gather, precise=precise), deltas),
         Gemm(hidden, w2, results, b.plan, down, access(scatter=True, precise=precise)),
     )
 

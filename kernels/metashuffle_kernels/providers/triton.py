@@ -55,7 +55,8 @@ class PortableProvider(Provider):
         mask = torch.ones(1, dtype=torch.bool, device=out.device)
         batch = example.batch.rows(slice(1))._replace(padding_mask=mask)
         call, most = Call(example.parameters, batch, out), self.problem.spec.max_tokens
-        made = (self._choice(tokens, batch.x_group) for tokens in tuning.buckets(most))
+        adapted = batch.adapter_ids is not None
+        made = (self._choice(tokens, batch.x_group, adapted) for tokens in tuning.buckets(most))
         return [paths.forward(self.problem, choice, call) for choice in dict.fromkeys(made)]
 
     def _batched_chain(self, example: Call) -> list[launch.Launch]:
@@ -75,26 +76,26 @@ class PortableProvider(Provider):
         self._launcher.run(call)
 
     def _launches(self, call: Call) -> list[launch.Launch]:
-        x_group = call.batch.x_group
+        x_group, adapted = call.batch.x_group, call.batch.adapter_ids is not None
         if call.batch.counts is not None:
             return batched.forward(self.problem, self._batched_choice(x_group), call)
-        choice = self._choice(tuning.bucket(len(call.out)), x_group)
+        choice = self._choice(tuning.bucket(len(call.out)), x_group, adapted)
         return paths.forward(self.problem, choice, call)
 
-    def _choose(self, tokens: int, x_group: int) -> Choice:
-        return tuning.choose(self.problem, self._target, tokens, self._regular, x_group)
+    def _choose(self, tokens: int, x_group: int, adapted: bool) -> Choice:
+        choice = tuning.choose(self.problem, self._target, tokens, self._regular, x_group)
+        return tuning.with_adapters(choice, self.problem, tokens) if adapted else choice
 
     def _choose_batched(self, x_group: int) -> Sorted:
         return tuning.choose_batched(self.problem, self._target, self._regular, x_group)
 
     def _largest_workspace(self, tokens: int) -> int:
         """A smaller batch can need more, under another choice, so take the most of any."""
+        problem, adapted = self.problem, self.problem.adapter_slots > 0
         return max(
-            paths.workspace_bytes(self.problem, self._choice(size, group), min(size, tokens))
+            paths.workspace_bytes(problem, self._choice(size, group, adapted), min(size, tokens))
             for size in tuning.buckets(tokens)
-            for group in (
-                (0, 32) if self.problem.quantizes and not self.problem.spec.force else (0,)
-            )
+            for group in ((0, 32) if problem.quantizes and not problem.spec.force else (0,))
         )
 
 

@@ -14,6 +14,7 @@ from metashuffle_kernels.problem import Problem
 from metashuffle_kernels.sizes import cdiv, ceil_pow2
 from metashuffle_kernels.tuning.choice import Choice, Direct, GemmShape, Load, Shuffling, Sorted
 from metashuffle_kernels.tuning.force import Force
+from metashuffle_kernels.tuning.lora import adapting
 from metashuffle_kernels.tuning.target import Target
 
 # 1, 2, 3, 4, 6, 8, 12, …
@@ -87,6 +88,12 @@ def choose(
     force.check_used(path := "pipelined" if up.pipelined else "grouped")
     how = choose_shuffling(tokens, problem.global_experts, problem.experts, problem.top_k)
     return Sorted(path, how, block_m, up, down, spread)
+
+
+def with_adapters(choice: Choice, problem: Problem, tokens: int) -> Choice:
+    """The same launches, so that a token without an adapter keeps its result, and some more."""
+    load = _load(problem, PIECE_TOKENS if problem.spec.batch_invariant else tokens)
+    return choice._replace(lora=adapting(problem, load))
 
 
 def choose_batched(

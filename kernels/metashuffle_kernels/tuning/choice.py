@@ -63,6 +63,16 @@ class Tiling(NamedTuple):
         return self.blocks > 0
 
 
+class Adapting(NamedTuple):
+    """How to cut the products with adapters; see `stages.lora`."""
+
+    rank: int  # with padding
+    height: int  # the most routes in a strip
+    shrink_up: Tiling
+    shrink_down: Tiling
+    expand: Tiling
+
+
 class Direct(NamedTuple):
     """Route, then multiply route by route."""
 
@@ -71,6 +81,7 @@ class Direct(NamedTuple):
     up: Slicing
     down: Slicing
     scouted_mib: int = 0  # of weights that routing prefetches; see `scout`
+    lora: Adapting | None = None  # if the call has adapters
 
 
 class Sorted(NamedTuple):
@@ -83,6 +94,7 @@ class Sorted(NamedTuple):
     down: Tiling
     spread: bool = False  # copy the input to expert order, and do not gather it
     fp8: bool = False  # multiply 4-bit weights on the FP8 cores
+    lora: Adapting | None = None
 
 
 Choice = Direct | Sorted

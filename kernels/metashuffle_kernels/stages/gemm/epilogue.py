@@ -10,6 +10,7 @@ from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.formats.tiles import Weights, channel_bias, sum_scale
 from metashuffle_kernels.problem import Spec
 from metashuffle_kernels.stages.activation import LINEAR, Nonlinearity, activate, as_nonlinearity
+from metashuffle_kernels.stages.lora.operands import load_deltas
 from metashuffle_kernels.stages.rows.quantize import to_stored
 
 
@@ -20,13 +21,14 @@ class Epilogue(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """The rows of a tile of sums. The last two fields broadcast against the sums."""
+    """The rows of a tile of sums. The last three fields broadcast against the sums."""
 
     expert: tl.tensor  # None if the sums have their biases already
     rows: tl.tensor  # in the output
     live: tl.tensor  # which of them exist
     by_row: tl.tensor  # multiplies the sums
     weight: tl.tensor  # the routing weight, for the bias
+    delta: tl.tensor  # the row among the adapters' deltas, or -1; None if there are none
 
 
 UNWEIGHTED = Epilogue(LINEAR, *constants(False, False))
@@ -53,7 +55,7 @@ def channel_factor(
 def finish(
     g: tl.tuple, at: Outputs, first: tl.tensor, columns: tl.tensor, gate: tl.tuple, up: tl.tuple
 ) -> tl.tensor:
-    """Scale, add biases, activate and convert the tile whose `columns` start at `first`.
+    """Scale, add biases and deltas, activate and convert the tile whose `columns` start at `first`.
 
     `g` is a Gemm or a Gemv. Each part is its sums and their factor by channel. With one part,
     `gate` is not read.
@@ -74,4 +76,8 @@ def _project(
     if g.w.bias is not None and at.expert is not None:
         bias = channel_bias(g.w, at.expert, part, columns)
         sums += bias * at.weight if g.epilogue.WEIGHTED_BIAS else bias
+    if g.deltas.data is not None:
+        sums += load_deltas(
+            g.deltas, at.delta, part * g.w.CHANNELS + columns, columns < g.w.CHANNELS
+        )
     return sums

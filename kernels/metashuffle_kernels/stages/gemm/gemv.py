@@ -26,6 +26,7 @@ from metashuffle_kernels.formats.tiles import (
 )
 from metashuffle_kernels.stages.gemm.epilogue import Epilogue, Outputs, channel_factor, finish
 from metashuffle_kernels.stages.launch import release_next, wait_for_previous
+from metashuffle_kernels.stages.lora.operands import Deltas, delta_row
 from metashuffle_kernels.stages.operands import Rows, row_pointers, row_scale
 from metashuffle_kernels.stages.route.shuffle import Routes
 
@@ -38,6 +39,7 @@ class Gemv(NamedTuple):
     out: Rows
     routes: Routes
     epilogue: Epilogue
+    deltas: Deltas  # none if BY_TOKEN
     TOP_K: tl.constexpr
     BY_TOKEN: tl.constexpr  # instead, out[token] = the sum of w[expert] @ a[route] over its routes
 
@@ -78,6 +80,7 @@ def _by_route(
     release_next(CHAINED)
     expert = tl.load(g.routes.ids + route)
     weight = tl.load(g.routes.weights + route) if g.epilogue.WEIGHTED else 1.0
+    delta = None if g.deltas.data is None else delta_row(g.deltas, route, True)
     if expert >= 0:
         by_gate = channel_factor(g.w, expert, 0, axes.channels)
         by_up = channel_factor(g.w, expert, UP, axes.channels)
@@ -94,7 +97,7 @@ def _by_route(
                 up += _dot(g.w, w_up, values) * up_scale
 
         gate, up = tl.sum(gate, axis=1, keep_dims=True), tl.sum(up, axis=1, keep_dims=True)
-        at = Outputs(expert, route, None, 1.0, weight)
+        at = Outputs(expert, route, None, 1.0, weight, delta)
         _store(g, at, axes, (gate, by_gate * weight), (up, by_up * weight))
 
 
@@ -136,7 +139,7 @@ def _by_token(
     if g.w.bias is not None:
         for slot in tl.static_range(g.TOP_K):
             total += _weighted_bias(g, token * g.TOP_K + slot, axes.channels)
-    _store(g, Outputs(None, token, None, 1.0, 1.0), axes, None, (total, 1.0))
+    _store(g, Outputs(None, token, None, 1.0, 1.0, None), axes, None, (total, 1.0))
 
 
 @triton.jit

@@ -20,6 +20,7 @@ from metashuffle_kernels.sizes import cdiv, ceil_pow2
 from metashuffle_kernels.stages.gemm.epilogue import Outputs, channel_factor, finish
 from metashuffle_kernels.stages.gemm.gemv import Gemv
 from metashuffle_kernels.stages.launch import release_next, wait_for_previous
+from metashuffle_kernels.stages.lora.operands import delta_row
 from metashuffle_kernels.stages.operands import row_pointers
 from metashuffle_kernels.tuning.choice import Slicing
 
@@ -221,5 +222,7 @@ def _store(g: Gemv, cut: _Cut, row: gl.tensor, first: gl.tensor, sums: gl.tensor
     if g.w.PARTS == 2:
         gate, up = sums.reshape(2, cut.CHANNELS).permute(1, 0).split()
     columns = first + gl.arange(0, cut.CHANNELS, up.type.layout)
-    values = finish(g, Outputs(None, row, None, 1.0, 1.0), first, columns, (gate, 1.0), (up, 1.0))
+    delta = None if g.deltas.data is None else delta_row(g.deltas, row, True)
+    at = Outputs(None, row, None, 1.0, 1.0, delta)
+    values = finish(g, at, first, columns, (gate, 1.0), (up, 1.0))
     gl.store(row_pointers(g.out, row) + columns, values, columns < g.w.CHANNELS)

@@ -8,6 +8,7 @@ import triton.language as tl
 from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.formats.tiles import Weights
 from metashuffle_kernels.stages.gemm.epilogue import Epilogue, Outputs
+from metashuffle_kernels.stages.lora.operands import NO_DELTAS, Deltas, delta_row
 from metashuffle_kernels.stages.operands import Rows, row_pointers, row_scale
 from metashuffle_kernels.stages.route.plan import Plan, Work
 
@@ -34,6 +35,7 @@ class Gemm(NamedTuple):
     plan: Plan
     epilogue: Epilogue
     access: Access
+    deltas: Deltas = NO_DELTAS
 
 
 @triton.jit
@@ -57,7 +59,10 @@ def outputs(g: Gemm, work: Work, lane: tl.tensor) -> Outputs:
     if g.a.scale is not None and not g.a.GROUP:
         factor = weight * row_scale(g.a, source_rows(g, work, lane), 0)
     rows = tl.load(g.plan.order + position, live, other=0) if g.access.SCATTER else position
-    return Outputs(work.expert, rows, live, along(factor, 0), along(weight, 0))
+    delta = None
+    if g.deltas.data is not None:
+        delta = along(delta_row(g.deltas, tl.load(g.plan.order + position, live, other=0), live), 0)
+    return Outputs(work.expert, rows, live, along(factor, 0), along(weight, 0), delta)
 
 
 @triton.jit

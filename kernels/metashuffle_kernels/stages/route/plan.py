@@ -10,7 +10,7 @@ import triton.language as tl
 from metashuffle_kernels.compile_time import constants
 
 _TILE_FIELDS = tl.constexpr(4)  # expert, first position, rows, and padding to 16 bytes
-_COUNTERS = tl.constexpr(4)
+_COUNTERS, STRIP_COUNTER = constants(4, 3)
 
 
 class Plan(NamedTuple):
@@ -20,7 +20,7 @@ class Plan(NamedTuple):
     positions: torch.Tensor | None  # [T, K] int32, route to position; -1 if dropped
     weights: torch.Tensor | None  # [T·K] float32, position to routing weight
     tiles: torch.Tensor  # [tiles at most, 4] int32; a tile's rows belong to one expert
-    # [4] int32: the tiles; then for each GEMM, the work that its blocks have claimed
+    # [4] int32: the tiles; for each GEMM, the work that its blocks have claimed; LoRA's strips
     counters: torch.Tensor
     BLOCK_M: tl.constexpr  # the most rows in a tile
 

@@ -6,16 +6,22 @@ import triton.language as tl
 
 from metashuffle_kernels.sizes import cdiv
 from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
+from metashuffle_kernels.stages.lora.operands import NO_SELECTION, Selection, slot_of
 from metashuffle_kernels.stages.operands import Rows, row_pointers, row_scale
 
 BLOCK = tl.constexpr(1024)
 
 
-def combine(results: Rows, ids: torch.Tensor, out: torch.Tensor) -> Launch:
-    """out [T, D] = the sum of `results` [T·K, D] over the routes that `ids` [T, K] keeps."""
+def combine(
+    results: Rows, ids: torch.Tensor, out: torch.Tensor, adapted: Selection = NO_SELECTION
+) -> Launch:
+    """out [T, D] = the sum of `results` [T·K, D] over the routes that `ids` [T, K] keeps.
+
+    With `adapted`, the sum is added to `out`, and only for the tokens that have an adapter.
+    """
     (tokens, hidden), top_k = out.shape, ids.shape[1]
     grid = (tokens * cdiv(hidden, BLOCK.value),)
-    return Launch(_combine_kernel, grid, (results, ids, out, hidden, top_k), out)
+    return Launch(_combine_kernel, grid, (results, ids, out, adapted, hidden, top_k), out)
 
 
 def clear_dropped(ids: torch.Tensor, out: torch.Tensor) -> Launch:
@@ -29,6 +35,7 @@ def _combine_kernel(
     results: Rows,
     ids: tl.tensor,
     out: tl.tensor,
+    adapted: Selection,
     D: tl.constexpr,
     K: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -39,6 +46,10 @@ def _combine_kernel(
     wait_for_previous(CHAINED)
     release_next(CHAINED)
     total = tl.zeros([BLOCK], tl.float32)
+    if adapted.ids is not None:
+        if slot_of(adapted, token * K, True) < 0:
+            return
+        total += tl.load(out + token * D + columns, columns < D, other=0.0)
     for slot in tl.static_range(K):
         route = token * K + slot
         mask = tl.where(tl.load(ids + route) >= 0, columns < D, False)

@@ -48,13 +48,14 @@ def store(job: Job, rows: Outputs, column: gl.tensor, left: gl.tensor, right: gl
     if job.g.out.scale is not None:  # a row's largest value is then found within a warp
         left, right = _transposed(left, WIDE), _transposed(right, WIDE)
     by_row, weight = _by_row(rows.by_row, left), _by_row(rows.weight, left)
+    delta = None if job.g.deltas.data is None else _by_row(rows.delta, left)
     targets = gl.convert_layout(gl.where(rows.live, rows.rows, -1), gl.SliceLayout(1, WIDE))
     sums = (left, right)
     for panel in gl.static_range(job.g.w.PARTS - 1, 2):
         first = column + place_of(job, panel)[1]
         columns = first + gl.arange(0, job.tile.SHARE, gl.SliceLayout(0, left.type.layout))
         live = (targets >= 0) & (first < job.g.w.CHANNELS)
-        at = Outputs(rows.expert, targets, live, by_row, weight)
+        at = Outputs(rows.expert, targets, live, by_row, weight, delta)
         gate = (left, _by_channel(job, rows.expert, 0, columns))
         up = (sums[panel], _by_channel(job, rows.expert, job.g.w.PARTS - 1, columns))
         values = finish(job.g, at, first, columns[None, :], gate, up)

@@ -186,7 +186,7 @@ def _store(g: Gemm, rows: Outputs, column: gl.tensor, gate: gl.tuple, up: gl.tup
     N: gl.constexpr = up[0].shape[1]
     if g.out.GROUP and g.w.PARTS == 1:  # a panel past the edge has no scales to store
         live = rows.live & (column < g.w.CHANNELS)
-        rows = Outputs(rows.expert, rows.rows, live, rows.by_row, rows.weight)
+        rows = Outputs(rows.expert, rows.rows, live, rows.by_row, rows.weight, rows.delta)
     columns = column + gl.arange(0, N, gl.SliceLayout(0, up[0].type.layout))
     values = finish(g, rows, column, columns[None, :], _across(*gate), _across(*up))
 

@@ -1,0 +1,103 @@
+"""Adapters as the kernels see them."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from metashuffle_kernels.adapters import Factors
+from metashuffle_kernels.compile_time import constants
+
+
+class Selection(NamedTuple):
+    """Which adapter each token has."""
+
+    ids: torch.Tensor | None  # [T] int32
+    enabled: torch.Tensor | None  # [SLOTS] int32
+    SLOTS: tl.constexpr
+    TOP_K: tl.constexpr
+
+
+class Deltas(NamedTuple):
+    data: Any  # [T·K, parts·channels], by route; written only for routes with an adapter
+    selection: Selection
+    STRIDE: tl.constexpr
+
+
+# In place of None, to which Triton 3.6 cannot compare a record that holds a None.
+NO_SELECTION = Selection(None, None, *constants(0, 0))
+NO_DELTAS = Deltas(None, NO_SELECTION, tl.constexpr(0))
+
+
+class Factor(NamedTuple):
+    """An A or a B, [slots, experts, rows, columns]."""
+
+    data: Any  # a tensor on the host, and a pointer in a kernel
+    SLOT_STRIDE: tl.constexpr
+    EXPERT_STRIDE: tl.constexpr  # 0 if all experts share it
+    ROW_STRIDE: tl.constexpr
+
+
+class Parts(NamedTuple):
+    """A projection's A or B, for the gate and for up. With one part, both are the same."""
+
+    first: Factor
+    last: Factor
+    PARTS: tl.constexpr
+    ROWS: tl.constexpr
+    COLUMNS: tl.constexpr
+
+
+def as_parts(factors: Factors) -> Parts:
+    first, last = (
+        Factor(f, *constants(f.stride(0), f.stride(1) * (f.shape[1] > 1), f.stride(2)))
+        for f in (factors[0], factors[-1])
+    )
+    return Parts(first, last, *constants(len(factors), *factors[0].shape[2:]))
+
+
+@triton.jit
+def factor_rows(
+    parts: Parts, slot: tl.tensor, expert: tl.tensor, part: tl.tensor, rows: tl.tensor
+) -> tl.tensor:
+    pointers = _rows_of(parts.last, slot, expert, rows)
+    if parts.PARTS == 2:
+        pointers = tl.where(part == 0, _rows_of(parts.first, slot, expert, rows), pointers)
+    return pointers
+
+
+@triton.jit
+def _rows_of(f: Factor, slot: tl.tensor, expert: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    matrix = slot.to(tl.int64) * f.SLOT_STRIDE + expert.to(tl.int64) * f.EXPERT_STRIDE
+    return f.data + matrix + rows.to(tl.int64) * f.ROW_STRIDE
+
+
+@triton.jit
+def slot_of(selection: Selection, route: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """The adapter of each `live` route, or -1."""
+    slot = tl.load(selection.ids + route // selection.TOP_K, live, other=-1)
+    adapted = (slot >= 0) & (slot < selection.SLOTS)
+    if selection.enabled is not None:
+        adapted = tl.load(selection.enabled + slot, adapted, other=0) != 0
+    return tl.where(adapted, slot, -1)
+
+
+@triton.jit
+def delta_row(deltas: Deltas, route: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """The row that each `live` route has among the deltas, or -1."""
+    return tl.where(slot_of(deltas.selection, route, live) >= 0, route, -1)
+
+
+@triton.jit
+def load_deltas(deltas: Deltas, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """In float32, and zero for row -1."""
+    pointers = deltas.data + rows.to(tl.int64) * deltas.STRIDE + columns
+    return tl.load(pointers, (rows >= 0) & mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def multiply(rows: tl.tensor, factor: tl.tensor, sums: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
+    """sums + rows @ factor.T, in the layer's wide dtype, which no value on the way overflows."""
+    PRECISION: tl.constexpr = "tf32x3" if WIDE.is_fp32() else None
+    return tl.dot(rows.to(WIDE), factor.to(WIDE).T, sums, input_precision=PRECISION)
