@@ -30,7 +30,7 @@ class Shard:
     """
 
     def __init__(self, grid: Grid, spec: Spec, parameters: Parameters) -> None:
-        weights, shared, _, bias = self.parameters = parameters
+        weights, shared, _, bias, _ = self.parameters = parameters
         expert_map = _own_map(grid, weights, parameters.expert_map)
         self.spec, self.experts, self.hidden = spec, len(expert_map), weights.w2.shape[1]
         self.held: list[int] = (expert_map >= 0).nonzero().flatten().tolist()

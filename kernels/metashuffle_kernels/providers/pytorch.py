@@ -47,9 +47,9 @@ class TorchProvider(Provider):
         x, weights = batch.x, call.parameters.weights
         if batch.x_scale is not None:
             x = reference.dequantize(x, batch.x_scale, batch.x_group)
-        rules = (spec.routing.weight_on_input, spec.activation, multiply)
-        adapting = (call.parameters.adapters, batch.adapter_ids)
-        call.out.copy_(reference.experts(x, *self._routes(call), weights, *rules, *adapting))
+        rules, adapters = (spec.routing.weight_on_input, spec.activation), call.parameters.adapters
+        given = (x, *self._routes(call), weights)
+        call.out.copy_(reference.experts(*given, *rules, multiply, adapters, batch.adapter_ids))
 
     def _routes(self, call: Call) -> tuple[torch.Tensor, torch.Tensor]:
         """Local ids [T, K] with -1 for a dropped route, and their float32 weights."""

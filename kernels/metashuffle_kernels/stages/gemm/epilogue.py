@@ -28,7 +28,7 @@ class Outputs(NamedTuple):
     live: tl.tensor  # which of them exist
     by_row: tl.tensor  # multiplies the sums
     weight: tl.tensor  # the routing weight, for the bias
-    delta: tl.tensor  # the row among the adapters' deltas, or -1; None if there are none
+    delta: tl.tensor  # the row among the adapters' deltas, or -1
 
 
 UNWEIGHTED = Epilogue(LINEAR, *constants(False, False))

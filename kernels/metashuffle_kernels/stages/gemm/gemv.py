@@ -80,7 +80,7 @@ def _by_route(
     release_next(CHAINED)
     expert = tl.load(g.routes.ids + route)
     weight = tl.load(g.routes.weights + route) if g.epilogue.WEIGHTED else 1.0
-    delta = None if g.deltas.data is None else delta_row(g.deltas, route, True)
+    delta = -1 if g.deltas.data is None else delta_row(g.deltas, route, True)
     if expert >= 0:
         by_gate = channel_factor(g.w, expert, 0, axes.channels)
         by_up = channel_factor(g.w, expert, UP, axes.channels)
@@ -139,7 +139,7 @@ def _by_token(
     if g.w.bias is not None:
         for slot in tl.static_range(g.TOP_K):
             total += _weighted_bias(g, token * g.TOP_K + slot, axes.channels)
-    _store(g, Outputs(None, token, None, 1.0, 1.0, None), axes, None, (total, 1.0))
+    _store(g, Outputs(None, token, None, 1.0, 1.0, -1), axes, None, (total, 1.0))
 
 
 @triton.jit

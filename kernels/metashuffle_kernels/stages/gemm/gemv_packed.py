@@ -222,7 +222,7 @@ def _store(g: Gemv, cut: _Cut, row: gl.tensor, first: gl.tensor, sums: gl.tensor
     if g.w.PARTS == 2:
         gate, up = sums.reshape(2, cut.CHANNELS).permute(1, 0).split()
     columns = first + gl.arange(0, cut.CHANNELS, up.type.layout)
-    delta = None if g.deltas.data is None else delta_row(g.deltas, row, True)
+    delta = -1 if g.deltas.data is None else delta_row(g.deltas, row, True)
     at = Outputs(None, row, None, 1.0, 1.0, delta)
     values = finish(g, at, first, columns, (gate, 1.0), (up, 1.0))
     gl.store(row_pointers(g.out, row) + columns, values, columns < g.w.CHANNELS)

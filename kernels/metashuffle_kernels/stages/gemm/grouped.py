@@ -59,7 +59,7 @@ def outputs(g: Gemm, work: Work, lane: tl.tensor) -> Outputs:
     if g.a.scale is not None and not g.a.GROUP:
         factor = weight * row_scale(g.a, source_rows(g, work, lane), 0)
     rows = tl.load(g.plan.order + position, live, other=0) if g.access.SCATTER else position
-    delta = None
+    delta = tl.cast(-1, tl.int32)
     if g.deltas.data is not None:
         delta = along(delta_row(g.deltas, tl.load(g.plan.order + position, live, other=0), live), 0)
     return Outputs(work.expert, rows, live, along(factor, 0), along(weight, 0), delta)

@@ -4,7 +4,7 @@ Each tile of a plan is split by adapter. Where routes are not sorted, each is a 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -22,7 +22,7 @@ _LOOPING_BLOCKS = 4096  # a few waves; there is room for far more strips than a 
 
 class Strips(NamedTuple):
     routes: Routes
-    plan: Plan | None  # None if the routes are not sorted; and so then are the next two
+    plan: Any  # a Plan; or, as the next two, None if the routes are not sorted
     members: torch.Tensor | None  # [T·K] int32: each tile's adapted routes, by slot
     entries: torch.Tensor | None  # [strips at most, 4] int32, in any order
     HEIGHT: tl.constexpr  # the most routes in a strip

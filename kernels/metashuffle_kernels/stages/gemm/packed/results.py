@@ -48,7 +48,7 @@ def store(job: Job, rows: Outputs, column: gl.tensor, left: gl.tensor, right: gl
     if job.g.out.scale is not None:  # a row's largest value is then found within a warp
         left, right = _transposed(left, WIDE), _transposed(right, WIDE)
     by_row, weight = _by_row(rows.by_row, left), _by_row(rows.weight, left)
-    delta = None if job.g.deltas.data is None else _by_row(rows.delta, left)
+    delta = _by_row(rows.delta, left)
     targets = gl.convert_layout(gl.where(rows.live, rows.rows, -1), gl.SliceLayout(1, WIDE))
     sums = (left, right)
     for panel in gl.static_range(job.g.w.PARTS - 1, 2):
