@@ -22,7 +22,7 @@ from our_kernels import OUR_KERNELS
 ROOT = Path(__file__).resolve().parents[1]
 PROCESSES = 4
 FILES = ["faults", "spread", "ops", "regrouping", "parallel_steps", "row_ops", "4bit", "batched"]
-FILES += ["scales"]
+FILES += ["scales", "lora"]
 
 # Patterns of test ids. With 1, 12 and 600 copies, a batch takes each of the three GEMMs.
 RACECHECK = [
@@ -39,6 +39,7 @@ RACECHECK = [
     r"test_fp8_activations\[int4-32z|test_few_tokens_with_dropped_routes\[6",
     r"test_widths_that_no_tile_divides\[352-96-(mxfp4|nvfp4)\]",
     r"test_batched.py::test_(fp8_rows\[(fp8-block|mxfp4)-2-triton|forced_tiles.*16)",
+    r"test_each_token.*\[(bf16-(few_tokens|grouped|pipelined)|mxfp4-(few_tokens|packed))\]",
     r"test_row_ops.py::test_(silu_mul|gather|quantize_fp8_row)\[kernels-(37|8200)-",
     r"test_row_ops.py::test_scatter_add.*kernels.*(None|full).*-(37|5120)-",
 ]
@@ -46,6 +47,7 @@ MEMCHECK = [
     *RACECHECK,
     r"test_garbage_in_padding.*-(bf16|fp8-block)\]",
     r"test_(ids_that_name_no|sizes_that_sum_past|a_negative_size|unused_rows(?!.*torch))",
+    r"test_lora.py::test_(weights_on_the_input|strips_hold|(factors_may|unused_factors).*triton)",
     r"test_counts_out_of_range.*triton",
     r"test_widths_that_tiles.*\[200-72-",
     r"test_(wrong_counts|no_rows|there_and_back).*kernels",

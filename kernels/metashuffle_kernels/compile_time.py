@@ -1,7 +1,4 @@
-"""Fields of a kernel's tuple arguments that are known when it compiles.
-
-In a record, they go after any records that it holds, or Triton 3.6 loses those records' constants.
-"""
+"""Fields of a kernel's tuple arguments that are known when it compiles."""
 
 import hashlib
 from functools import cache, lru_cache

@@ -6,11 +6,11 @@ from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.paths import inputs, lora
 from metashuffle_kernels.paths.scratch import Scratch
 from metashuffle_kernels.problem import Call, Problem
+from metashuffle_kernels.stages.deltas import NO_DELTAS
 from metashuffle_kernels.stages.gemm.epilogue import epilogues
 from metashuffle_kernels.stages.gemm.gemv import Gemv
 from metashuffle_kernels.stages.gemm.gemv_launch import gemv
 from metashuffle_kernels.stages.launch import Launch
-from metashuffle_kernels.stages.lora.operands import NO_DELTAS
 from metashuffle_kernels.stages.operands import Rows, as_rows, dense, with_static_scale
 from metashuffle_kernels.stages.route.scout import scout
 from metashuffle_kernels.stages.route.shuffle import Routes, select

@@ -7,9 +7,10 @@ from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.paths import inputs
 from metashuffle_kernels.paths.scratch import Scratch
 from metashuffle_kernels.problem import Call, Problem
+from metashuffle_kernels.stages.deltas import NO_DELTAS, Deltas, Selection
 from metashuffle_kernels.stages.launch import Launch
 from metashuffle_kernels.stages.lora.expand import Expand, expand
-from metashuffle_kernels.stages.lora.operands import NO_DELTAS, Deltas, Selection, as_parts
+from metashuffle_kernels.stages.lora.factors import as_parts
 from metashuffle_kernels.stages.lora.shrink import Shrink, shrink
 from metashuffle_kernels.stages.lora.strips import Strips, new_strips, split
 from metashuffle_kernels.stages.operands import Rows, as_rows, dense

@@ -10,7 +10,7 @@ from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.formats.tiles import Weights, channel_bias, sum_scale
 from metashuffle_kernels.problem import Spec
 from metashuffle_kernels.stages.activation import LINEAR, Nonlinearity, activate, as_nonlinearity
-from metashuffle_kernels.stages.lora.operands import load_deltas
+from metashuffle_kernels.stages.deltas import load_deltas
 from metashuffle_kernels.stages.rows.quantize import to_stored
 
 

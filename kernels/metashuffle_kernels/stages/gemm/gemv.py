@@ -24,9 +24,9 @@ from metashuffle_kernels.formats.tiles import (
     inner_scale,
     load_stored,
 )
+from metashuffle_kernels.stages.deltas import Deltas, delta_row
 from metashuffle_kernels.stages.gemm.epilogue import Epilogue, Outputs, channel_factor, finish
 from metashuffle_kernels.stages.launch import release_next, wait_for_previous
-from metashuffle_kernels.stages.lora.operands import Deltas, delta_row
 from metashuffle_kernels.stages.operands import Rows, row_pointers, row_scale
 from metashuffle_kernels.stages.route.shuffle import Routes
 

@@ -17,10 +17,10 @@ from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.formats.codes import Codes, load_groups
 from metashuffle_kernels.formats.tiles import as_float32, channel_bias, stored_row
 from metashuffle_kernels.sizes import cdiv, ceil_pow2
+from metashuffle_kernels.stages.deltas import delta_row
 from metashuffle_kernels.stages.gemm.epilogue import Outputs, channel_factor, finish
 from metashuffle_kernels.stages.gemm.gemv import Gemv
 from metashuffle_kernels.stages.launch import release_next, wait_for_previous
-from metashuffle_kernels.stages.lora.operands import delta_row
 from metashuffle_kernels.stages.operands import row_pointers
 from metashuffle_kernels.tuning.choice import Slicing
 

@@ -7,8 +7,8 @@ import triton.language as tl
 
 from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.formats.tiles import Weights
+from metashuffle_kernels.stages.deltas import NO_DELTAS, Deltas, delta_row
 from metashuffle_kernels.stages.gemm.epilogue import Epilogue, Outputs
-from metashuffle_kernels.stages.lora.operands import NO_DELTAS, Deltas, delta_row
 from metashuffle_kernels.stages.operands import Rows, row_pointers, row_scale
 from metashuffle_kernels.stages.route.plan import Plan, Work
 

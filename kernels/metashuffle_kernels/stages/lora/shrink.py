@@ -8,8 +8,9 @@ import triton.language as tl
 
 from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.sizes import cdiv
+from metashuffle_kernels.stages.deltas import Selection
 from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
-from metashuffle_kernels.stages.lora.operands import Parts, Selection, factor_rows, multiply
+from metashuffle_kernels.stages.lora.factors import Parts, factor_rows, multiply
 from metashuffle_kernels.stages.lora.strips import Strip, Strips, grid_for, load_strip, strip_count
 from metashuffle_kernels.stages.operands import Rows, row_pointers, row_scale
 from metashuffle_kernels.stages.rows.interleave import interleaved

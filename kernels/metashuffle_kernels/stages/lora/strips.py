@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from metashuffle_kernels.compile_time import constants
+from metashuffle_kernels.stages.deltas import Selection, slot_of
 from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
-from metashuffle_kernels.stages.lora.operands import Selection, slot_of
 from metashuffle_kernels.stages.route.plan import STRIP_COUNTER, Plan, load_work
 from metashuffle_kernels.stages.route.shuffle import Routes
 

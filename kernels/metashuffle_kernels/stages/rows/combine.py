@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 
 from metashuffle_kernels.sizes import cdiv
+from metashuffle_kernels.stages.deltas import NO_SELECTION, Selection, slot_of
 from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
-from metashuffle_kernels.stages.lora.operands import NO_SELECTION, Selection, slot_of
 from metashuffle_kernels.stages.operands import Rows, row_pointers, row_scale
 
 BLOCK = tl.constexpr(1024)
