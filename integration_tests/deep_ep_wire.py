@@ -7,7 +7,11 @@ synchronises with the host, and takes hidden sizes that DeepEP's kernels are not
 """
 
 import sys
+import threading
+from collections import Counter
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +21,21 @@ from torch import Tensor
 FP8, FP8_MAX, GROUP = torch.float8_e4m3fn, 448.0, 128
 Hook = Callable[[], None]
 
+# This process's "dispatches", and those "overlapped": sent while another was yet to be combined.
+tally: Counter[str] = Counter()
+_awaiting_results: set[int] = set()
+
 
 def install() -> None:
-    """Make `import deep_ep` and `import nixl_ep` give this module."""
-    sys.modules["deep_ep"] = sys.modules["nixl_ep"] = sys.modules[__name__]
+    """Make `import deep_ep` and `import nixl_ep` give the stand-ins."""
+    nixl_ep = module_from_spec(ModuleSpec("nixl_ep", None))
+    nixl_ep.Buffer = NixlBuffer
+    sys.modules.update(deep_ep=sys.modules[__name__], nixl_ep=nixl_ep)
+
+
+def results_are_on_their_way() -> bool:
+    """Whether the calling thread has sent a combine that has not been received."""
+    return threading.get_ident() in _awaiting_results
 
 
 def quantize(x: Tensor, *, round_scale: bool = False) -> tuple[Tensor, Tensor]:
@@ -79,7 +94,7 @@ class Buffer:
     ) -> None:
         self.group, self.rank, self.group_size = group, group.rank(), group.size()
         self.low_latency_mode = low_latency_mode
-        self._in_flight = 0
+        self._in_flight = self._uncombined = 0
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
@@ -152,6 +167,7 @@ class Buffer:
         _check(topk_weights, torch.float32, dims=2)
         assert all(len(part) == len(topk_idx) for part in (*parts, topk_weights))
 
+        self._count_dispatch()
         masks = [mask[:, self.rank] for mask in self._gather(is_token_in_rank)]
         *rows, ids, weights = (
             torch.cat([t[mask] for t, mask in zip(self._gather(part), masks, strict=True)])
@@ -165,7 +181,7 @@ class Buffer:
         counts = [count + -count % expert_alignment for count in counts]
 
         arrived = [_poisoned(part.shape, part) for part in rows]
-        event = _deliver(lambda: torch._foreach_copy_(arrived, rows), later=async_finish)
+        event = _deliver(lambda: list(map(Tensor.copy_, arrived, rows)), later=async_finish)
         received = tuple(arrived) if isinstance(x, tuple) else arrived[0]
         return received, ids, weights, counts, _Received(len(topk_idx), masks), event
 
@@ -188,7 +204,8 @@ class Buffer:
         for rows, (rank, token) in zip(self._gather(x), self._gather(places.T), strict=True):
             total[token[rank == self.rank]] += rows[rank == self.rank]
         out = _poisoned(total.shape, x)
-        return out, None, _deliver(lambda: out.copy_(total), later=async_finish)
+        receive = self._count_combine(lambda: out.copy_(total))
+        return out, None, _deliver(receive, later=async_finish)
 
     def low_latency_dispatch(
         self,
@@ -214,7 +231,9 @@ class Buffer:
         assert hidden % (512 if use_fp8 else 128) == 0
         assert not use_ue8m0, "the stand-in has no packed scales"
 
-        every_x, every_ids = self._gather(x), self._gather(topk_idx)
+        self._count_dispatch()
+        # Rows are sorted on the host, since each sync is slow on a card that processes share.
+        every_x, every_ids = self._gather(x.cpu()), self._gather(topk_idx.cpu())
         rows, sources = [], []
         for expert in range(self.rank * local, (self.rank + 1) * local):
             masks = [(ids == expert).any(1) for ids in every_ids]
@@ -228,11 +247,12 @@ class Buffer:
         counts = x.new_full((local,), capacity, dtype=torch.int32)
 
         def receive() -> None:
-            for expert, own in enumerate(rows):
-                counts[expert] = count = len(own)
-                if use_fp8:
-                    own, scales[expert, :count] = quantize(own, round_scale=round_scale)
-                packed[expert, :count] = own
+            sizes, arrived = [len(own) for own in rows], torch.cat(rows).to(x.device)
+            counts.copy_(torch.tensor(sizes))
+            parts = quantize(arrived, round_scale=round_scale) if use_fp8 else (arrived,)
+            for slabs, part in zip((packed, scales), parts, strict=False):
+                for slab, own in zip(slabs, part.split(sizes), strict=True):
+                    slab[: len(own)] = own
 
         handle = _Batched((local, capacity, hidden), sources)
         waits = self._send(receive, async_finish, return_recv_hook)
@@ -267,17 +287,33 @@ class Buffer:
             rows.append(x[expert, : len(source)])
             global_id = self.rank * len(x) + expert
             places.append(torch.nn.functional.pad(source, (0, 1), value=global_id))
-        every_row = torch.cat(self._gather(torch.cat(rows)))
+        every_row = torch.cat(self._gather(torch.cat(rows).cpu()))
         every_place = torch.cat(self._gather(torch.cat(places)))
         ours = every_place[:, 0] == self.rank
-        _, token, experts = every_place[ours].T
+        _, token, experts = every_place[ours].to(x.device).T
+        returned = every_row[ours].to(x.device)
 
         def receive() -> None:  # As in DeepEP, the ids and weights are read only now.
             weight = (topk_weights[token] * (topk_idx[token] == experts[:, None])).sum(1)
             total = x.new_zeros(shape, dtype=torch.float32)
-            result.copy_(total.index_add_(0, token, every_row[ours] * weight[:, None]))
+            result.copy_(total.index_add_(0, token, returned * weight[:, None]))
 
-        return result, *self._send(receive, async_finish, return_recv_hook)
+        return result, *self._send(self._count_combine(receive), async_finish, return_recv_hook)
+
+    def _count_dispatch(self) -> None:
+        tally.update(dispatches=1, overlapped=int(self._uncombined > 0))
+        self._uncombined += 1
+
+    def _count_combine(self, write: Callable[[], Any]) -> Hook:
+        """Returns `write`, which now also ends the sender's wait."""
+        self._uncombined -= 1
+        _awaiting_results.add(sender := threading.get_ident())
+
+        def receive() -> None:
+            write()
+            _awaiting_results.discard(sender)
+
+        return receive
 
     def _send(
         self, receive: Hook, async_finish: bool, return_recv_hook: bool
@@ -299,14 +335,33 @@ class Buffer:
         """Every rank's tensor. Their lengths may differ."""
         every: list[Any] = [None] * self.group_size
         wide = tensor.float() if tensor.dtype == FP8 else tensor  # FP8 cannot be pickled.
-        dist.all_gather_object(every, wide.to("cpu", copy=True), group=self.group)
+        with torch.inference_mode(False):  # Gloo's threads write the results, outside that mode.
+            dist.all_gather_object(every, wide.to("cpu", copy=True), group=self.group)
         return [each.to(tensor) for each in every]
 
 
 class NixlBuffer(Buffer):
-    """As vLLM calls NIXL's: DeepEP's low-latency mode under other names."""
+    """As vLLM calls NIXL's: DeepEP's low-latency mode under other names. No rank ever fails."""
 
     dispatch, combine = Buffer.low_latency_dispatch, Buffer.low_latency_combine
+    get_rdma_size_hint = staticmethod(Buffer.get_low_latency_rdma_size_hint)
+
+    def __init__(self, rank: int, tcp_store_group: dist.Store) -> None:
+        assert rank == dist.get_rank()
+
+    def update_memory_buffers(
+        self, num_ranks: int, num_experts_per_rank: int, num_rdma_bytes: int
+    ) -> None:
+        pass
+
+    def connect_ranks(self, ranks: list[int]) -> None:
+        super().__init__(dist.new_group(ranks, backend="gloo"), low_latency_mode=True)
+
+    def set_tcp_store_group(self, store: dist.Store | None) -> None:
+        pass
+
+    def query_mask_buffer(self, mask: Tensor) -> None:
+        mask.zero_()
 
 
 class ElasticBuffer:

@@ -1,10 +1,15 @@
 """vLLM's own all-to-all code around our experts, on two CPU ranks. Only the wire is a stand-in.
 
-Run as a script, this file is one of the ranks.
+With -s, each mode prints how far it lies from one rank's result. Run as a script, this file is one
+of the ranks.
 """
 
 import os
+import re
 import sys
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +20,7 @@ import pytest
 import torch
 import two_ranks
 from checkpoints import Model, write_checkpoint
+from tolerances import BLOCK, worst_row
 
 LOW_LATENCY, NIXL, THROUGHPUT = "deepep_low_latency", "nixl_ep", "deepep_high_throughput"
 V2 = "deepep_v2"
@@ -47,6 +53,10 @@ MODES = {
     "throughput-mxfp4": (THROUGHPUT, GPT_OSS, {}, BF16),
 }
 RELOADED = ("low-latency-fp8-blocks", "low-latency-int4", "low-latency-padded")
+OVERLAPPED = ("low-latency-fp8-blocks", "low-latency-round-robin", "nixl-fp8-blocks")
+BALANCED = ("low-latency-fp8-blocks", "low-latency-int4", "nixl-fp8-blocks")
+CHECKS = [*MODES, *(f"{name}-overlapped" for name in OVERLAPPED)]
+CHECKS += [f"{name}-balanced" for name in BALANCED]
 
 
 @pytest.fixture(scope="module")
@@ -61,32 +71,44 @@ def logs(tmp_path_factory):
     return two_ranks.run(__file__, folder, os.environ | on_cpu, timeout=400)
 
 
-@pytest.mark.parametrize("check", [*MODES, "refusals"])
-def test_both_ranks_pass(check, logs):
+@pytest.mark.parametrize("check", CHECKS)
+def test_two_ranks_match_one(check, logs):
+    found = [re.search(f"^passed: {check} (.+) (.+) (.+)$", log, re.M) for log in logs]
+    assert all(found), "\n".join(log[-4000:] for log in logs)
+    difference, size, row = (max(float(match[n]) for match in found) for n in (1, 2, 3))
+    print(f"\n{check:>34}: up to {difference:.4f} in values up to {size:.1f}, worst row {row:.2%}")
+
+
+def test_refusals(logs):
     for log in logs:
-        assert f"passed: {check}\n" in log, log[-4000:]
+        assert "passed: refusals\n" in log, log[-4000:]
 
 
-def configure(folder: Path, rank: int, backend: str, **options):
+def configure(folder: Path, rank: int, backend: str | None, **options):
+    """Without a backend, each rank stands alone."""
     ranks = {"data_parallel_size": 2, "data_parallel_rank": rank, "enable_expert_parallel": True}
-    config = engine_config(
-        folder, max_num_batched_tokens=SLAB, max_model_len=SLAB, **ranks | options
-    )
+    options = ranks | options if backend else options
+    config = engine_config(folder, max_num_batched_tokens=SLAB, max_model_len=SLAB, **options)
     distributed.destroy_model_parallel()
     with set_current_vllm_config(config):
         distributed.initialize_model_parallel(1, 1)
-    config.parallel_config.all2all_backend = backend  # vLLM's CPU platform takes none of them.
+    if backend:
+        config.parallel_config.all2all_backend = backend  # vLLM's CPU platform takes none of them.
     return config
 
 
-def manager(rank: int, backend: str) -> SimpleNamespace:
-    kind = deep_ep_wire.NixlBuffer if backend == NIXL else deep_ep_wire.Buffer
+def manager(backend: str):
     group = distributed.get_ep_group().cpu_group
-    buffer = kind(group, low_latency_mode=backend != THROUGHPUT)
-    if backend == V2:
-        buffer = deep_ep_wire.ElasticBuffer(group, SLAB)
-    sizes = dict.fromkeys(("world_size", "dp_world_size", "max_num_ep_ranks"), 2)
-    return SimpleNamespace(rank=rank, get_handle=lambda _: buffer, **sizes)
+    if backend == V2:  # Its own manager asks NCCL about the network.
+        buffer, sizes = deep_ep_wire.ElasticBuffer(group, SLAB), {"dp_world_size": 2}
+        return SimpleNamespace(
+            rank=group.rank(), world_size=2, get_handle=lambda _: buffer, **sizes
+        )
+    return {
+        LOW_LATENCY: all2all.DeepEPLLAll2AllManager,
+        THROUGHPUT: all2all.DeepEPHTAll2AllManager,
+        NIXL: all2all.NixlEPAll2AllManager,
+    }[backend](group)
 
 
 def full_of_nan(empty, *sizes, **options) -> torch.Tensor:
@@ -96,27 +118,112 @@ def full_of_nan(empty, *sizes, **options) -> torch.Tensor:
     return tensor
 
 
-def check_mode(folder: Path, rank: int, backend: str, model: Model, options, dtype) -> None:
-    config = configure(folder, rank, backend, **options)
+def wired(backend: str):
+    return patch.object(all2all_utils, "get_ep_all2all_manager", partial(manager, backend))
+
+
+def load(model: Model, config):
     with (
-        patch.object(all2all_utils, "get_ep_all2all_manager", lambda: manager(rank, backend)),
+        wired(config.parallel_config.all2all_backend),
         patch("torch.empty", partial(full_of_nan, torch.empty)),
     ):
-        loaded = Loaded.load(model, config)
-    experts, received = loaded.routed_experts.quant_method.moe_kernel.fused_experts, []
-    apply = experts.apply
-    experts.apply = lambda **call: (received.append(call["hidden_states"]), apply(**call))[1]
-    x = loaded.tokens(TOKENS[rank], seed=rank)
-    sizes = {"num_tokens_across_dp": torch.tensor(TOKENS, dtype=torch.int32)}
-    loaded.assert_right(x, loaded(x, **sizes))
-    (rows,) = received
-    assert rows.dtype == dtype
-    if backend in (LOW_LATENCY, NIXL):
-        assert rows.shape == (4, 2 * experts.max_num_tokens, 2048), rows.shape
-    if folder.name in RELOADED:
-        with patch.object(all2all_utils, "get_ep_all2all_manager", lambda: manager(rank, backend)):
-            loaded.reload(replace(model, seed=1), folder.with_name(f"{folder.name}-new"))
-        loaded.assert_right(x, loaded(x, **sizes))
+        return Loaded.load(model, config)
+
+
+class Mode:
+    """One of `MODES` on this rank, with a batch of its own, and what one rank makes of that."""
+
+    def __init__(self, folder: Path, rank: int, alone: dict) -> None:
+        self.folder, self.rank = folder, rank
+        self.backend, self.model, self.options, self.dtype = MODES[folder.name]
+        if self.model not in alone:
+            loaded = Loaded.load(self.model, configure(folder, rank, None))
+            x = loaded.tokens(TOKENS[rank], seed=rank)
+            alone[self.model] = x, loaded(x).float()
+        self.x, self.expected = alone[self.model]
+        self.sizes = {"num_tokens_across_dp": torch.tensor(TOKENS, dtype=torch.int32)}
+
+    def configure(self):
+        return configure(self.folder, self.rank, self.backend, **self.options)
+
+    def report(self, output: torch.Tensor, suffix: str = "") -> None:
+        worst = worst_row(output, self.expected)
+        assert worst < BLOCK["fp8" if quantizes_rows(self.model.precision) else "bf16"], worst
+        sizes = (f"{t.abs().max():f}" for t in (output - self.expected, self.expected))
+        print(f"passed: {self.folder.name}{suffix}", *sizes, worst, flush=True)
+
+    def plain(self) -> None:
+        loaded, x = load(self.model, self.configure()), self.x
+        experts, received = loaded.routed_experts.quant_method.moe_kernel.fused_experts, []
+        apply = experts.apply
+        experts.apply = lambda **call: (received.append(call["hidden_states"]), apply(**call))[1]
+        loaded.assert_right(x, output := loaded(x, **self.sizes))
+        (rows,) = received
+        assert rows.dtype == self.dtype
+        if self.backend in (LOW_LATENCY, NIXL):
+            assert rows.shape == (4, 2 * experts.max_num_tokens, 2048), rows.shape
+        if self.folder.name in RELOADED:
+            with wired(self.backend):
+                loaded.reload(replace(self.model, seed=1), Path(f"{self.folder}-new"))
+            loaded.assert_right(x, loaded(x, **self.sizes))
+        self.report(output)
+
+    def overlapped(self) -> None:
+        config, probe = self.configure(), Probe()
+        config.parallel_config.enable_dbo = True  # vLLM's CPU platform has switched it off.
+        loaded = load(self.model, config)
+        probe.get_model = lambda: loaded.module
+        probe.probe_wire()
+        output = in_micro_batches(loaded, self.x)
+        assert probe.probe_wire() == {"dispatches": 2, "overlapped": 1, "shared": 2, "hidden": 2}
+        self.report(output, "-overlapped")
+
+    def balanced(self) -> None:
+        config = self.configure()
+        # vLLM offers its balancer on GPUs only, so we switch it on after that check.
+        config.parallel_config.enable_eplb = config.parallel_config.enable_dbo = True
+        config.parallel_config.eplb_config.num_redundant_experts = 2
+        loaded = load(self.model, config)
+        assert len(loaded.routed_experts.w2_weight) == 5
+
+        def under(placement: torch.Tensor) -> torch.Tensor:
+            vllm_cpu_ranks.route_to_replicas(loaded.block.experts.router, placement)
+            return in_micro_batches(loaded, self.x)
+
+        old = torch.tensor([0, 1, 2, 3, 4, 5, 6, 7, 0, 1])
+        new = torch.tensor([7, 5, 0, 6, 3, 2, 3, 4, 1, 7])
+        before = under(old)
+        assert worst_row(under(new), before.float()) > 0.5
+        vllm_cpu_ranks.move_experts(loaded.routed_experts, old, new)
+        after = under(new)
+        assert worst_row(after, before.float()) < BLOCK["bf16"]
+        self.report(after, "-balanced")
+
+
+def in_micro_batches(loaded, x: torch.Tensor) -> torch.Tensor:
+    """Each half in a thread, taking turns through vLLM's own contexts. There are no streams."""
+    stream, ready = object(), threading.Barrier(3)
+    forward_contexts = [create_forward_context(None, loaded.config) for _ in range(2)]
+    contexts = ubatching.make_ubatch_contexts(2, stream, stream, forward_contexts, ready)
+
+    @torch.inference_mode()
+    def run(context, half: torch.Tensor) -> torch.Tensor:
+        with context:
+            try:
+                return loaded.block(half.clone())
+            except BaseException:  # The other thread would wait for this one for ever.
+                traceback.print_exc()
+                os._exit(1)
+
+    with (
+        patch("vllm.utils.torch_utils.prev_set_stream"),
+        override_forward_context(None),
+        ThreadPoolExecutor(2) as pool,
+    ):
+        outputs = pool.map(run, contexts, x.chunk(2))
+        ready.wait()
+        contexts[0].cpu_wait_event.set()
+        return torch.cat(list(outputs))
 
 
 def check_refusals(folder: Path, rank: int) -> None:
@@ -136,10 +243,16 @@ if __name__ == "__main__":
 
     interpreter_fixes.apply()  # vLLM quantises the rows that it sends with a Triton kernel.
 
+    import vllm_cpu_ranks
+    from block_reference import quantizes_rows
     from vllm import distributed
     from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.distributed.device_communicators import all2all
+    from vllm.forward_context import create_forward_context, override_forward_context
     from vllm.model_executor.layers.fused_moe import all2all_utils
+    from vllm.v1.worker import ubatching
     from vllm_blocks import Loaded, bare_layer, engine_config
+    from vllm_probe import Probe
 
     deep_ep_wire.install()
     from vllm.model_executor.layers.fused_moe.prepare_finalize import (
@@ -157,8 +270,13 @@ if __name__ == "__main__":
     torch.compiler.set_stance("force_eager")  # vLLM compiles some helpers, which takes long.
     with set_current_vllm_config(VllmConfig()):
         distributed.init_distributed_environment(2, this, f"file://{root}/store", this, "gloo")
-    for name, mode in MODES.items():
-        check_mode(root / name, this, *mode)
-        print(f"passed: {name}", flush=True)
+    one_rank = {}
+    for name in MODES:
+        mode = Mode(root / name, this, one_rank)
+        mode.plain()
+        if name in OVERLAPPED:
+            mode.overlapped()
+        if name in BALANCED:
+            mode.balanced()
     check_refusals(root / "low-latency-bf16", this)
     print("passed: refusals", flush=True)

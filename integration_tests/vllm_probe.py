@@ -1,10 +1,25 @@
 """Methods that `--worker-extension-cls` adds to a test server's worker. Arguments are strings."""
 
+import faulthandler
+import json
+import signal
+import sys
+from collections import Counter
+from pathlib import Path
+
+import deep_ep_wire
 import psutil
 import torch
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.utils.import_utils import has_cutedsl
 
 
 class Probe:
+    def probe_into_file(self, folder: str, method: str) -> dict:
+        rank = self.vllm_config.parallel_config.data_parallel_rank
+        Path(folder, f"{method}-{rank}.json").write_text(json.dumps(getattr(self, method)()))
+        return {}
+
     def probe_scale_experts(self, factor: str) -> dict:
         """Make the routed experts' output `factor` times that of the checkpoint.
 
@@ -25,6 +40,30 @@ class Probe:
             for layer in layers:
                 _output_factor(layer).zero_()
         return {"layers": len(layers)}
+
+    def probe_silence_one_expert(self) -> dict:
+        """Make this rank's last expert give zeros, in the last layer alone."""
+        with torch.inference_mode():
+            _output_factor(_layers(self.get_model())[-1])[-1].zero_()
+        return {}
+
+    def probe_wire(self) -> dict:
+        """Since the last call: the stand-in wire's tally, and the calls of the shared experts.
+
+        One is "hidden" if it came between the sending of its own batch's results and their arrival.
+        """
+        if not hasattr(self, "_probe_shared"):
+            self._probe_shared = calls = Counter()
+
+            def count(*_: object) -> None:
+                calls.update(shared=1, hidden=int(deep_ep_wire.results_are_on_their_way()))
+
+            for layer in self.get_model().model.layers:
+                layer.mlp.shared_experts.register_forward_pre_hook(count)
+        counts = {**deep_ep_wire.tally, **self._probe_shared}
+        deep_ep_wire.tally.clear()
+        self._probe_shared.clear()
+        return counts
 
     def probe_memory(self) -> dict:
         """In bytes: the peak of live tensors since the last call, and the CUDA graphs' pools."""
@@ -57,3 +96,13 @@ def _output_factor(layer: torch.nn.Module) -> torch.Tensor:
     """The tensor that the experts' output is proportional to: w2's scale if it has one, or w2."""
     names = ("w2_weight_scale_inv", "w2_weight_scale", "w2_weight")
     return next(getattr(layer, name) for name in names if hasattr(layer, name))
+
+
+def _multiply_with_torch(gate: GateLinear) -> None:
+    gate.allow_bf16x3_router_gemm = False
+
+
+if not has_cutedsl():  # On Hopper, vLLM imports it regardless for a router in float32, as GLM's.
+    GateLinear._register_sm90_bf16x3_warmup = _multiply_with_torch
+
+faulthandler.register(signal.SIGUSR1, sys.__stderr__)  # Shows where a worker hangs.
