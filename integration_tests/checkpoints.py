@@ -48,6 +48,7 @@ class Model:
     attention_chunk: int | None = 8192  # Llama 4 only. With None, vLLM can capture full graphs.
     seed: int = 0
     draft: bool = False  # GLM only: one more layer, for multi-token prediction.
+    pinned_routes: bool = False  # A token alone decides its experts, and no rounding changes them.
 
     def precision_of(self, layer: int) -> str:
         precisions = self.precision.split("+")
@@ -75,10 +76,13 @@ def write_checkpoint(model: Model, folder: Path, device: str = "cpu") -> Path:
     """Write the configuration, and the weights in one file a layer. They are drawn on `device`."""
     write_config(model, folder)
     embedding = _normal(model, "embedding", (model.vocab, model.hidden), device)
+    head = embedding.roll(1, 0) / math.sqrt(model.hidden)
+    if model.pinned_routes:
+        embedding[:, : model.experts] = _route_marks(model, device)
     ends = {
         "model.embed_tokens.weight": embedding.bfloat16(),
         "model.norm.weight": torch.ones(model.hidden, dtype=torch.bfloat16),
-        "lm_head.weight": (embedding.roll(1, 0) / math.sqrt(model.hidden)).bfloat16(),
+        "lm_head.weight": head.bfloat16(),
     }
     files = _save(ends, folder / "ends.safetensors")
     for layer in range(model.layers):
@@ -240,7 +244,7 @@ def _family_config(model: Model) -> dict:
 def _quantization_config(model: Model) -> dict:
     unquantized = ["lm_head"] + [
         f"model.layers.{layer}.{name}"
-        for layer in range(model.layers)
+        for layer in range(model.layers + model.draft)
         for name in _dense_shapes(model) | _shared_names(model)
     ]
     if model.precision_of(0) in packed.PACKINGS:
@@ -322,6 +326,9 @@ def _dense_tensors(model: Model, layer: int, device: str) -> dict[str, torch.Ten
         name: _normal(model, f"{layer}.{name}", shape, device) / math.sqrt(shape[1])
         for name, shape in _dense_shapes(model).items()
     }
+    if model.pinned_routes:  # The router reads the marks, and layers swap the groups of experts.
+        marks = torch.eye(model.experts, model.hidden).roll(layer * model.experts // 2, 0)
+        tensors[next(reversed(tensors))] = 0.15 * marks
     if model.has_shared_expert:
         shared = expert_weights(model, layer, device, shared=True)
         tensors |= {name: shared[index][0] for name, index in _shared_names(model).items()}
@@ -338,9 +345,23 @@ def _dense_tensors(model: Model, layer: int, device: str) -> dict[str, torch.Ten
             values = 0.1 * _normal(model, f"{layer}.{name}", (size,), device)
             named[f"model.layers.{layer}.{name}"] = values.bfloat16()
     if model.routes_like_deepseek:
-        bias = 0.1 * _normal(model, f"{layer}.bias", (model.experts,), device)
+        size = 0.01 if model.pinned_routes else 0.1
+        bias = size * _normal(model, f"{layer}.bias", (model.experts,), device)
         named[f"{model.block_name(layer)}.gate.e_score_correction_bias"] = bias
     return named
+
+
+def _route_marks(model: Model, device: str) -> torch.Tensor:
+    """[vocab, E]: for each token's experts, values far above all that the layers add.
+
+    They lie in one half of the experts, as grouped routing demands. Later experts get more tokens.
+    """
+    half = model.experts // 2
+    scores = _normal(model, "routes", (model.vocab, half), device)
+    ids = (scores + torch.linspace(0, 2, half, device=device)).topk(model.top_k).indices
+    ids += half * (_normal(model, "groups", (model.vocab, 1), device) > 0)
+    sizes = torch.linspace(12, 24, model.top_k, device=device).expand_as(ids)
+    return scores.new_zeros(model.vocab, model.experts).scatter(1, ids, sizes)
 
 
 def _draft_tensors(model: Model, device: str) -> dict[str, torch.Tensor]:

@@ -75,9 +75,15 @@ class LocalServer:
         self.stop()
 
     def stop(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)  # The group holds its engine too.
+        self.send(signal.SIGKILL)
         self._process.wait()
+
+    def send(self, number: signal.Signals) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, number)  # The group holds its engine too.
+
+    def has_exited(self) -> bool:
+        return self._process.poll() is not None
 
     def log(self) -> str:
         return (self.folder / "server.log").read_text(errors="replace")
@@ -85,7 +91,7 @@ class LocalServer:
     def wait_until_ready(self, timeout: float) -> float:
         """Return the seconds since the start."""
         while (seconds := time.monotonic() - self._started) < timeout:
-            if self._process.poll() is not None:
+            if self.has_exited():
                 raise RuntimeError(f"the server exited with status {self._process.returncode}")
             with contextlib.suppress(OSError, RuntimeError):  # SGLang first answers 503.
                 self._request("GET", "/health", timeout=5)

@@ -1,10 +1,8 @@
 """Real `vllm serve` on two ranks that share the one card gives one rank's log-probabilities.
 
-NCCL takes two ranks on one GPU if they seem to be on different hosts, so each rank is started as a
-node of its own. All servers start together. The variables of test_vllm_serve.py apply.
+All servers start together. The variables of test_vllm_serve.py apply.
 """
 
-import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,50 +11,23 @@ import logprobs
 import pytest
 import torch
 from checkpoints import Model, write_checkpoint
-from local_server import HOST, START_SECONDS, free_port, results_folder
+from local_server import START_SECONDS, results_folder
 from serve_runs import Run, logprobs_at
+from vllm_nodes import EAGER, TwoNodes, balancer, data_nodes, tensor_nodes
 from vllm_server import SMALL_SERVER, Server
 
 pytestmark = pytest.mark.gpu
 
 # TP splits its blocks as it does Qwen3-235B's. With one layer, FP8 noise flips no later route.
 MODEL = Model("qwen3", "block", hidden=512, width=384, experts=16, top_k=4)
-EAGER = (*SMALL_SERVER, "--enforce-eager", "--disable-custom-all-reduce")
 EXPERT = "--enable-expert-parallel"
-BALANCER = {
-    "num_redundant_experts": 2,
-    "window_size": 20,
-    "step_interval": 20,
-    "use_async": False,
-    "communicator": "torch_gloo",
-}
-
-
-def tensor_nodes(*options: str) -> list[tuple[str, ...]]:
-    options += ("--tensor-parallel-size", "2", "--nnodes", "2")
-    options += ("--master-addr", HOST, "--master-port", str(free_port()))
-    return [(*options, "--node-rank", "0"), (*options, "--node-rank", "1", "--headless")]
-
-
-def data_nodes(*options: str) -> list[tuple[str, ...]]:
-    options += ("--data-parallel-size", "2", "--data-parallel-size-local", "1")
-    options += ("--data-parallel-address", HOST, "--data-parallel-rpc-port", str(free_port()))
-    return [
-        (*options, "--api-server-count", "1"),
-        (*options, "--data-parallel-start-rank", "1", "--headless"),
-    ]
-
 
 # How the two nodes are started, and the share of the layer that each must report.
 LAYOUTS = {
     "tensor": (tensor_nodes, (), "E=16 K=4 D=512 F=192"),
     "expert": (tensor_nodes, (EXPERT,), "E=8 K=4 D=512 F=384"),
     "data": (data_nodes, (EXPERT,), "E=8 K=4 D=512 F=384"),
-    "balanced": (
-        tensor_nodes,
-        (EXPERT, "--enable-eplb", "--eplb-config", json.dumps(BALANCER)),
-        "E=9 K=4 D=512 F=384",
-    ),
+    "balanced": (tensor_nodes, (EXPERT, *balancer()), "E=9 K=4 D=512 F=384"),
 }
 
 
@@ -66,7 +37,7 @@ def nccl_serves(layout: str) -> bool:
 
 def one_rank(checkpoint: Path, folder: Path) -> Run:
     run = Run(folder)
-    with Server(checkpoint, "metashuffle", folder, EAGER) as server:
+    with Server(checkpoint, "metashuffle", folder, SMALL_SERVER + EAGER) as server:
         if run.step("start", server.wait_until_ready, START_SECONDS):
             for factor in (1, logprobs.LOW, logprobs.HIGH):
                 run.step(factor, logprobs_at, server, MODEL, factor)
@@ -75,23 +46,13 @@ def one_rank(checkpoint: Path, folder: Path) -> Run:
 
 
 def two_ranks(checkpoint: Path, folder: Path, nodes: list[tuple[str, ...]]) -> Run:
-    def start(rank: int, folder: Path) -> Server:
-        variables = {
-            "NCCL_HOSTID": folder.name,
-            "NCCL_SOCKET_IFNAME": "lo",
-            "NCCL_IB_DISABLE": "1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
-        }
-        return Server(checkpoint, "metashuffle", folder, EAGER + nodes[rank], variables=variables)
-
     run = Run(folder)
-    with start(0, folder) as server, start(1, folder.with_name(f"{folder.name}-1")) as second:
+    with TwoNodes(checkpoint, folder, [SMALL_SERVER + node for node in nodes]) as server:
         if run.step("start", server.wait_until_ready, START_SECONDS):
             run.step("first placement", server.probe, "probe_placement")
             run.step(1, logprobs_at, server, MODEL, 1)
             run.step("last placement", server.probe, "probe_placement")
-        run.step("second log", second.log)
+        run.step("second log", server.second.log)
     run.save()
     print(f"{folder.name}: start-up {run.results.get('start')} s, failed steps {[*run.failures]}")
     return run

@@ -23,9 +23,14 @@ def late_compilations(log: str) -> set[str]:
 
 
 def draft_counts(metrics: str) -> dict[str, int]:
-    """The draft tokens so far, from the text of /metrics."""
-    totals = dict(re.findall(r"^vllm:spec_decode_num_(\w+)_tokens_total.* (\S+)$", metrics, re.M))
-    return {"proposed": int(float(totals["draft"])), "accepted": int(float(totals["accepted"]))}
+    """The draft tokens so far, on all ranks, from the text of /metrics."""
+
+    def total(kind: str) -> int:
+        counts = re.findall(rf"^vllm:spec_decode_num_{kind}_tokens_total.* (\S+)$", metrics, re.M)
+        assert counts, "the server does not speculate"
+        return int(sum(map(float, counts)))
+
+    return {"proposed": total("draft"), "accepted": total("accepted")}
 
 
 def serve_arguments(
@@ -137,6 +142,12 @@ class Server(LocalServer):
         """Call a method of `vllm_probe.Probe` inside the server's worker."""
         body = {"method": method, "args": [str(argument) for argument in arguments]}
         return self._request("POST", "/collective_rpc", body)["results"][0]
+
+    def probe_ranks(self, method: str) -> list[dict]:
+        """The same in each data-parallel rank. vLLM answers for the first alone, hence files."""
+        self.probe("probe_into_file", self.folder.resolve(), method)
+        files = sorted(self.folder.glob(f"{method}-*.json"))
+        return [json.loads(file.read_text()) for file in files]
 
     def reload_weights(self, checkpoint: Path) -> None:
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(checkpoint)}}
