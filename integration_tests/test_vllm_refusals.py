@@ -31,8 +31,8 @@ def block_fp8(*block):
     return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}
 
 
-def target_the_experts(config):
-    config.lora_config = LoRAConfig(target_modules=["o_proj", "experts"])
+def target_the_experts_in_float16(config):
+    config.lora_config = LoRAConfig(target_modules=["experts"], lora_dtype=torch.float16)
 
 
 def enable_elastic_ep(config):
@@ -93,7 +93,7 @@ CASES = {
     "interleaved-eplb": Case("drop --enable-eplb", {"activation": "swigluoai"}, change=enable_eplb),
     "no-cap": Case("situ is not usable", {"activation": "situ"}),
     "fp8-block": Case("block_shape", quantization=block_fp8(256, 256)),
-    "lora": Case("take experts out of --lora-target-modules", change=target_the_experts),
+    "lora": Case("--lora-dtype, or take experts out of", change=target_the_experts_in_float16),
     "dropped-bias": Case("drops the experts' biases", {"has_bias": True}, precision="channel"),
     "gated-relu2": Case("activation is relu2,", {"activation": "relu2"}),
     "limit": Case("limit 7.0 on the activation gelu", {"activation": "gelu", "swiglu_limit": 7.0}),

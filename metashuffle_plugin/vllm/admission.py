@@ -15,7 +15,7 @@ from metashuffle_kernels import formats as kernel_formats
 from metashuffle_kernels import support
 from metashuffle_plugin.hosts.fallback import UnsupportedError
 from metashuffle_plugin.hosts.table import Format
-from metashuffle_plugin.vllm import fields, formats, lora, ranks, translation
+from metashuffle_plugin.vllm import fields, formats, ranks, translation
 from metashuffle_plugin.vllm.formats import NAMES, TABLE
 from metashuffle_plugin.vllm.sources import Stored
 
@@ -77,7 +77,6 @@ def _admit(layer: RoutedExperts, **weights: Any) -> None:
     activation = translation.activation(config)
     _refuse_if(
         _option_refusal(layer)
-        or lora.refusal(layer.layer_name)
         or ranks.refusal(config)
         or support.refusal(
             experts=config.num_experts,

@@ -17,12 +17,15 @@ from metashuffle_plugin.vllm import (
     admission,
     decoding,
     formats,
+    lora,
+    lora_wrapping,
     oracles,
     routing,
     sources,
     translation,
 )
 from metashuffle_plugin.vllm.experts import (
+    MetaShuffleAdaptedExperts,
     MetaShuffleBatchedExperts,
     MetaShuffleExperts,
     MetaShuffleRoutedExperts,
@@ -38,7 +41,9 @@ def build_layer(
 ) -> None:
     """Run `initialize`, which is vLLM's constructor for `layer`, with our experts on offer."""
     before = [(target, dict(vars(target))) for target in (layer, config)]
-    config.is_lora_enabled = False  # Adapters reach all but the experts: see `lora.py`.
+    config.is_lora_enabled = False  # Or vLLM's oracles would decide what `lora.py` does.
+    if lora.is_on():
+        lora_wrapping.before_construction(layer)
     reason = _initialize_with_our_experts(layer, config, initialize, quantized)
     if reason is None:
         # vLLM clears a padded layer before a reload, but not before the first load.
@@ -56,9 +61,15 @@ def build_layer(
     initialize()
 
 
-def take_over_routing(layer: RoutedExperts, router: object) -> None:
-    """Route from the logits if that changes no route. vLLM builds the experts after the load."""
-    if routing.can_replace(router, layer):
+def choose_experts(layer: RoutedExperts, router: object) -> None:
+    """Take adapters, or else route from the logits if that changes no route.
+
+    vLLM builds the experts after the load, and gives adapters to none that route by themselves.
+    """
+    layer.metashuffle_lora_obstacle = lora.obstacle(layer) if lora.is_on() else None
+    if lora.is_on() and layer.metashuffle_lora_obstacle is None:
+        layer.quant_method.experts_cls = MetaShuffleAdaptedExperts
+    elif routing.can_replace(router, layer):
         layer.quant_method.experts_cls = MetaShuffleRoutedExperts
 
 
@@ -111,7 +122,7 @@ def _initialize_with_our_experts(
         return admission.INTERLEAVED
     if layer.moe_config.has_bias and not hasattr(layer, "w2_bias"):
         return f"{method.__name__} drops the experts' biases; use a BF16 or native FP8 checkpoint"
-    return None
+    return lora.refusal(layer)
 
 
 def _to_decode(method: FusedMoEMethodBase) -> sources.Stored | None:

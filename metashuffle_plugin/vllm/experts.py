@@ -1,4 +1,4 @@
-"""vLLM's three kinds of experts, each a thin shell around one `ms.MoELayer`."""
+"""vLLM's kinds of experts, each a thin shell around one `ms.MoELayer`."""
 
 import logging
 import time
@@ -9,6 +9,8 @@ import torch
 from vllm import envs
 from vllm.model_executor.layers.fused_moe import modular_kernel as mk
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.experts.lora_context import MoELoRAContext
+from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
@@ -45,6 +47,7 @@ class _Experts(mk.FusedMoEExperts):
     _owner: RoutedExperts
     _routing: ms.Routing
     _router_dtype: torch.dtype
+    _adapters: ms.Adapters | None = None
 
     @cached_property
     def _cache(self) -> LayerCache:
@@ -64,7 +67,7 @@ class _Experts(mk.FusedMoEExperts):
         # Not kept: during a reload, `owner` holds staging tensors that must be freed afterwards.
         layer = self._prepare()
         group = ranks.input_scale_group(self.moe_config, self.quant_config)
-        if group and not self.activation_format().is_batched:
+        if group and not (self.expects_unquantized_inputs or self.activation_format().is_batched):
             ids = owner.w2_weight.new_zeros((1, rule.top_k), dtype=dtype)
             warm_up_for_fp8_rows(layer, ids, self.moe_config.hidden_dim, group)
         seconds = time.perf_counter() - start
@@ -87,6 +90,7 @@ class _Experts(mk.FusedMoEExperts):
             correction_bias=self._owner.e_score_correction_bias if self.is_monolithic() else None,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             max_tokens=ranks.max_tokens(self.moe_config),
+            adapters=self._adapters,
         )
 
 
@@ -153,6 +157,7 @@ class MetaShuffleExperts(_Experts, mk.FusedMoEExpertsModular):
         expert_map: torch.Tensor | None,
         a1q_scale: torch.Tensor | None,
         workspace2: torch.Tensor,
+        adapter_ids: torch.Tensor | None = None,
         **_known_at_load: Any,
     ) -> None:
         layer = self._cache.get(w1, w2, expert_map)
@@ -163,7 +168,32 @@ class MetaShuffleExperts(_Experts, mk.FusedMoEExpertsModular):
             x_scale=a1q_scale,
             out=output,
             workspace=workspace2,
+            adapter_ids=adapter_ids,
         )
+
+
+class MetaShuffleAdaptedExperts(LoRAExpertsMixin, MetaShuffleExperts):
+    """Also applies the LoRA adapters that vLLM's wrapper holds. A draft's layers get no wrapper."""
+
+    expects_unquantized_inputs = True  # So that adapters see the same rows on any number of ranks.
+
+    def set_lora_context(self, context: MoELoRAContext) -> None:
+        """vLLM calls this after the load, before any forward pass."""
+        super().set_lora_context(context)
+        self._adapters = translation.adapters(context, self.moe_config)
+        self._cache.layer = None
+        self._warm_up(self._owner, self._routing, self._router_dtype)
+
+    def apply(self, **call: Any) -> None:  # type: ignore[override]
+        super().apply(**call, adapter_ids=self._adapter_ids(len(call["hidden_states"])))
+
+    def _adapter_ids(self, tokens: int) -> torch.Tensor | None:
+        """None where vLLM skips its own kernels, and so captures a graph for batches like it."""
+        if (context := self._lora_context) is None:
+            return None
+        gathered = context.local_token_lora_mapping
+        ids, _, unused, _ = context.punica_wrapper._moe_meta_args(tokens, gathered)
+        return None if unused else ids
 
 
 class MetaShuffleBatchedExperts(_Experts, mk.FusedMoEExpertsModular):

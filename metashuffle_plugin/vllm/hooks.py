@@ -24,10 +24,12 @@ def register() -> None:
     guard(VLLM, "vllm.config.speculative", "validate_moe_backend", _accept_our_name)
     guard(VLLM, "vllm.config.kernel", "KernelConfig.set_platform_defaults", _check_version_first)
     guard(VLLM, f"{_MOE}.routed_experts", "RoutedExperts.__init__", _build_our_layers)
-    guard(VLLM, f"{_MOE}.runner.moe_runner", "MoERunner.__init__", _offer_to_route)
+    guard(VLLM, f"{_MOE}.runner.moe_runner", "MoERunner.__init__", _choose_our_experts)
     loader = "vllm.model_executor.model_loader.utils"
     guard(VLLM, loader, "record_metadata_for_reloading", _report_bypasses)
-    guard(VLLM, "vllm.lora.model_manager", "is_supported_lora_module", _keep_lora_off_our_layers)
+    manager = "vllm.lora.model_manager"
+    guard(VLLM, manager, "is_supported_lora_module", _keep_lora_off)
+    guard(VLLM, manager, "LoRAModelManager._create_lora_modules", _mend_wrapped_layers)
     guard(VLLM, "vllm.lora.worker_manager", "WorkerLoRAManager._load_adapter", _check_adapter)
 
 
@@ -68,13 +70,13 @@ def _build_our_layers(initialize: Any, layer: Any, *args: Any, **kwargs: Any) ->
     return build_layer(layer, name, config, quantized, lambda: initialize(layer, *args, **kwargs))
 
 
-def _offer_to_route(initialize: Any, runner: Any, *args: Any, **kwargs: Any) -> None:
+def _choose_our_experts(initialize: Any, runner: Any, *args: Any, **kwargs: Any) -> None:
     """The runner is the first to see both a layer and its router."""
     initialize(runner, *args, **kwargs)
     if _is_our_runner(runner):
-        from metashuffle_plugin.vllm.construction import take_over_routing
+        from metashuffle_plugin.vllm.construction import choose_experts
 
-        take_over_routing(runner.routed_experts, runner.router)
+        choose_experts(runner.routed_experts, runner.router)
 
 
 def _report_bypasses(record: Any, model: Any) -> Any:
@@ -90,19 +92,29 @@ def _report_bypasses(record: Any, model: Any) -> Any:
     return record(model)
 
 
-def _keep_lora_off_our_layers(is_supported: Any, name: str, module: Any, *args: Any) -> Any:
+def _keep_lora_off(is_supported: Any, name: str, module: Any, *args: Any) -> Any:
     """vLLM then wraps the router and the shared experts, but not the layer that holds them."""
-    return not _is_our_runner(module) and is_supported(name, module, *args)
+    if _is_our_runner(module) and module.routed_experts.metashuffle_lora_obstacle:
+        return False
+    return is_supported(name, module, *args)
+
+
+def _mend_wrapped_layers(wrap: Any, manager: Any) -> None:
+    wrap(manager)
+    for wrapper in filter(_is_our_runner, manager.modules.values()):
+        from metashuffle_plugin.vllm.lora_wrapping import after_wrapping
+
+        after_wrapping(wrapper)
 
 
 def _check_adapter(load: Any, manager: Any, request: Any) -> Any:
     """Every adapter is read here, before it takes the place of another."""
     adapter = load(manager, request)
     modules = manager._adapter_manager.model.named_modules()
-    if ours := [name for name, module in modules if _is_our_runner(module)]:
-        from metashuffle_plugin.vllm import lora
+    if ours := {name: module for name, module in modules if _is_our_runner(module)}:
+        from metashuffle_plugin.vllm.lora_loading import check_adapter
 
-        lora.check_adapter(request.lora_name, list(adapter.loras), ours, manager.lora_config)
+        check_adapter(request.lora_name, adapter, manager._adapter_manager, ours)
     return adapter
 
 

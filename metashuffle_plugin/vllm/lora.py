@@ -1,44 +1,89 @@
-"""LoRA beside our layers: vLLM adapts all that is around them, and the experts stay as loaded."""
+"""Which of our layers take LoRA adapters. vLLM wraps those, and adapts only around the others."""
 
-from typing import Any
+import pkgutil
 
-from vllm.config import get_current_vllm_config
+from vllm.config import LoRAConfig, get_current_vllm_config
 from vllm.lora.utils import is_in_target_modules
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.platforms import current_platform
 
 from metashuffle_kernels import settings
-from metashuffle_plugin.hosts.fallback import UnsupportedError
-from metashuffle_plugin.hosts.lora import is_in_routed_experts
+
+_NO_EXPERT_PARALLELISM = "drop --enable-expert-parallel"
 
 
-def refusal(layer_name: str) -> str | None:
-    """Why a layer cannot stay without adapters, or None if it can."""
+def is_on() -> bool:
+    return get_current_vllm_config().lora_config is not None
+
+
+def obstacle(layer: RoutedExperts) -> str | None:
+    """Why a layer that was just built takes no adapters, with the fix, or None if it does."""
     lora = get_current_vllm_config().lora_config
-    if lora is None or not is_in_target_modules(layer_name, lora.target_modules):
+    if not is_in_target_modules(layer.layer_name, lora.target_modules):
+        return f"--lora-target-modules leaves them out; add {leaf(layer.layer_name)} to it"
+    return _in_the_options(layer, lora) or _in_the_ranks(layer) or _in_the_engine(layer)
+
+
+def refusal(layer: RoutedExperts) -> str | None:
+    """Why a layer that can take no adapters cannot stay without them, or None."""
+    lora = get_current_vllm_config().lora_config
+    if lora is None or not is_in_target_modules(layer.layer_name, lora.target_modules):
         return None
-    cause = "LoRA on routed experts is not supported"
+    if (reason := obstacle(layer)) is None:
+        return None
+    cause = f"it can take no LoRA adapters, since {reason}"
     if lora.target_modules is not None:
-        return f"{cause}; take {_leaf(layer_name)} out of --lora-target-modules"
+        return f"{cause}, or take {leaf(layer.layer_name)} out of --lora-target-modules"
     if settings.fallback_to_engine():  # Once such an adapter comes, it is too late to fall back.
-        return f"{cause}, and an adapter may ask for it; name the others in --lora-target-modules"
+        return f"{cause}, or name only the other modules in --lora-target-modules"
     return None
 
 
-def check_adapter(name: str, modules: list[str], layer_names: list[str], lora: Any) -> None:
-    """Raise if one of an adapter's `modules` is in routed experts, where vLLM would skip it.
-
-    The layers' last names decide, since adapters differ in their prefixes, and a pipeline stage
-    holds only some of the layers.
-    """
-    leaves = set(map(_leaf, layer_names))
-    if touched := [m for m in modules if is_in_routed_experts(m) or leaves & set(m.split("."))]:
-        fix = "restart with --moe-backend auto"
-        if lora.target_modules is not None:
-            fix += " and without --lora-target-modules"
-        raise UnsupportedError(
-            f"MetaShuffle cannot serve the LoRA adapter {name!r}: it changes routed experts, such "
-            f"as {touched[0]!r}. Merge it into the checkpoint, or {fix}."
-        )
-
-
-def _leaf(name: str) -> str:
+def leaf(name: str) -> str:
     return name.rpartition(".")[2]
+
+
+def _in_the_options(layer: RoutedExperts, lora: LoRAConfig) -> str | None:
+    config = layer.moe_config
+    if lora.lora_dtype != config.in_dtype:
+        return f"adapters are in {lora.lora_dtype} and rows in {config.in_dtype}; drop --lora-dtype"
+    if lora.fully_sharded_loras and (config.tp_size > 1 or config.use_ep):
+        return "fully sharded adapters need collectives inside a layer; drop --fully-sharded-loras"
+    return None
+
+
+def _in_the_ranks(layer: RoutedExperts) -> str | None:
+    """vLLM gives each rank an equal run of an adapter's experts, or of their width, once."""
+    config = layer.moe_config
+    parallel = config.moe_parallel_config
+    if parallel.enable_eplb:
+        return "vLLM does not move adapters with their experts; drop --enable-eplb"
+    if config.pcp_size > 1:
+        return "vLLM gathers rows without their adapters; drop --prefill-context-parallel-size"
+    if config.tp_shard_with_padding:
+        return "vLLM does not pad adapters as it pads these FP8 shards; lower the number of ranks"
+    if not config.use_ep:
+        return None
+    if config.num_experts % config.ep_size:
+        return (
+            f"vLLM cannot split an adapter's {config.num_experts} experts over {config.ep_size} "
+            f"ranks; {_NO_EXPERT_PARALLELISM}"
+        )
+    if parallel.is_sequence_parallel:
+        return f"vLLM splits sequences without their adapters; {_NO_EXPERT_PARALLELISM}"
+    if parallel.all2all_backend != "allgather_reducescatter":
+        return (
+            f"{parallel.all2all_backend} sends rows without their adapters; "
+            "pass --all2all-backend allgather_reducescatter"
+        )
+    if layer.expert_placement_strategy != "linear":
+        return "vLLM places an adapter's experts linearly; drop --expert-placement-strategy"
+    return None
+
+
+def _in_the_engine(layer: RoutedExperts) -> str | None:
+    if hasattr(layer, "expert_substitution"):
+        return "vLLM has none for a model with substituted experts; use the full model"
+    if not hasattr(pkgutil.resolve_name(current_platform.get_punica_wrapper()), "_moe_meta_args"):
+        return f"vLLM has none for experts on {current_platform.device_name}; use a GPU"
+    return None

@@ -1,6 +1,7 @@
 """vLLM's description of a MoE layer, put into the terms of `metashuffle_kernels`."""
 
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.experts.lora_context import MoELoRAContext
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 import metashuffle_kernels as ms
@@ -22,6 +23,25 @@ def expert_weights(layer: RoutedExperts, quant: FusedMoEQuantConfig) -> ms.Exper
     if reason := fields.weights_refusal(quant):  # It is too late to leave the layer to vLLM.
         refuse(layer.layer_name, reason)
     return layer.metashuffle_format.weights(layer, quant)
+
+
+def adapters(context: MoELoRAContext, config: FusedMoEConfig) -> ms.Adapters:
+    """Views of vLLM's slots, which it rewrites in place. It has folded the scaling into B."""
+    a, b = context.w13_lora_a_stacked, context.w13_lora_b_stacked
+    down = context.w2_lora_a_stacked[0], context.w2_lora_b_stacked[0]
+    enabled = context.adapter_enabled[: context.max_loras]
+    if not config.is_act_and_mul:
+        return ms.Adapters(a[0], b[0], *down, enabled=enabled)
+    if len(b) == 2:
+        gate_b, up_b = b
+    elif is_interleaved(config):  # One A for both, and a B in the checkpoint's order.
+        gate_b, up_b = b[0][:, :, 0::2], b[0][:, :, 1::2]
+    else:
+        width = config.intermediate_size_per_partition
+        # vLLM pads the gate only as it cuts B for a rank. What the gate then overlaps meets zeros.
+        start = width if config.tp_size > 1 else config.intermediate_size_per_partition_unpadded
+        gate_b, up_b = b[0].narrow(2, 0, width), b[0].narrow(2, start, width)
+    return ms.Adapters(a[-1], up_b, *down, a[0], gate_b, enabled)
 
 
 def is_interleaved(config: FusedMoEConfig) -> bool:

@@ -1,0 +1,156 @@
+"""Two ranks on vLLM's CPU platform give the merged weights' result under adapters on the experts.
+
+Run as a script, this file is one of the ranks.
+"""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import two_ranks
+from checkpoints import Model, write_checkpoint
+
+TENSOR, DATA = {"tensor_parallel_size": 2}, {"data_parallel_size": 2}
+EXPERT = {"enable_expert_parallel": True}
+SHARED = {"enable_moe_shared_loras": True}
+QWEN3 = Model("qwen3", experts=4)
+FP8, GPT_OSS = replace(QWEN3, precision="block"), Model("gpt_oss", "mxfp4-native", 192, 96, 4)
+
+# The model, vLLM's options, and the adapters' form.
+LAYOUTS = {
+    "tensor": (QWEN3, TENSOR, "2d"),
+    "tensor-fused": (QWEN3, TENSOR, "3d"),
+    "tensor-pads-gpt-oss": (GPT_OSS, TENSOR, "3d"),
+    "tensor-shared-factors": (QWEN3, TENSOR | SHARED, "shared"),
+    "expert": (QWEN3, TENSOR | EXPERT, "2d"),
+    "expert-gpt-oss": (GPT_OSS, TENSOR | EXPERT, "3d"),
+    "data": (QWEN3, DATA, "2d"),
+    "data-and-expert-fp8": (FP8, DATA | EXPERT, "2d"),
+}
+CHECKS = ("reload_under_data_parallelism", "no_swaps_under_data_parallelism", "obstacles")
+
+
+@pytest.fixture(scope="module")
+def logs(tmp_path_factory):
+    """Both ranks' output. One pair of processes runs all the checks, since starting is slow."""
+    folder = tmp_path_factory.mktemp("ranks")
+    for model in (QWEN3, FP8, replace(FP8, seed=1), GPT_OSS):
+        write_checkpoint(model, checkpoint(folder, model))
+    environment = os.environ | {
+        "VLLM_TARGET_DEVICE": "cpu",
+        "CUDA_VISIBLE_DEVICES": "",
+        "TRITON_INTERPRET": "1",
+        "METASHUFFLE_PROVIDER": "torch",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+    return two_ranks.run(__file__, folder, environment, timeout=400)
+
+
+@pytest.mark.parametrize("check", [*LAYOUTS, *CHECKS])
+def test_both_ranks_pass(check, logs):
+    for log in logs:
+        assert f"passed: {check}\n" in log, log[-4000:]
+
+
+def checkpoint(folder: Path, model: Model) -> Path:
+    return folder / f"{model.family}-{model.precision}-{model.seed}"
+
+
+class Rank:
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.folder, self.rank = folder, rank
+
+    def configure(self, model: Model, options: dict):
+        if "data_parallel_size" in options:
+            options = options | {"data_parallel_rank": self.rank}
+        config = engine_config(checkpoint(self.folder, model), **LORA | options)
+        distributed.destroy_model_parallel()
+        with set_current_vllm_config(config):
+            distributed.initialize_model_parallel(config.parallel_config.tensor_parallel_size, 1)
+        return config
+
+    def serve(self, model: Model, options: dict, form: str = "2d"):
+        """With two adapters, which a server would load on all ranks."""
+        Qwen3MoeForCausalLM.is_3d_moe_weight = form == "3d"  # As Qwen3.5 has it.
+        loaded = Loaded.load(model, self.configure(model, options))
+        served = Adapted(loaded, Path(tempfile.mkdtemp(dir=self.folder)))
+        for number in (1, 2):
+            served.add(number, form)
+        return served
+
+    def assert_right(self, served, form: str = "2d") -> None:
+        if served.loaded.config.parallel_config.data_parallel_size == 1:
+            return served.assert_right([0, 1, 2] * 7, form)
+        # In the second pair of batches, a rank without adapters still applies the other's.
+        for batches in (([0, 1] * 8, [2, 0, 1] * 7), ([0] * 17, [2, 1] * 9)):
+            sizes = torch.tensor([len(batch) for batch in batches], dtype=torch.int32)
+            served.assert_right(batches[self.rank], form, num_tokens_across_dp=sizes)
+
+    def reload_under_data_parallelism(self) -> None:
+        """vLLM builds new experts for FP8 weights, and a new dispatcher."""
+        served, second = self.serve(FP8, DATA | EXPERT), replace(FP8, seed=1)
+        served.loaded.reload(second, checkpoint(self.folder, second))
+        self.assert_right(served)
+
+    def no_swaps_under_data_parallelism(self) -> None:
+        served = self.serve(QWEN3, DATA)
+        attention = vllm_adapters.draw(checkpoint(self.folder, QWEN3), "o_proj")
+        for add in (
+            lambda: served.add(3),
+            lambda: served.manager.add_adapter(served.request(4, attention)),
+        ):
+            with pytest.raises(ValueError, match="all 2 slots are taken; raise --max-loras"):
+                add()
+        served.manager.add_adapter(served.request(2, {}, load_inplace=True))
+        self.assert_right(served)
+
+        served.manager.remove_all_adapters()
+        for number in (4, 5, 6):
+            served.manager.add_adapter(served.request(number, attention))
+
+    def obstacles(self) -> None:
+        groups = {"use_grouped_topk": True, "num_expert_group": 2, "topk_group": 1}
+        for options, layer, fix in (
+            ({"fully_sharded_loras": True}, {}, "drop --fully-sharded-loras"),
+            (EXPERT | {"fully_sharded_loras": True}, {}, "drop --fully-sharded-loras"),
+            (EXPERT, {"experts": 7}, "7 experts over 2 ranks; drop --enable-expert-parallel"),
+            (EXPERT, {"is_sequence_parallel": True}, "splits sequences"),
+            (EXPERT, {"enable_eplb": True}, "drop --enable-eplb"),
+            (EXPERT | {"all2all_backend": "deepep_v2"}, {}, "backend allgather_reducescatter"),
+            (EXPERT | {"expert_placement_strategy": "round_robin"}, groups, "placement-strategy"),
+        ):
+            config = self.configure(QWEN3, TENSOR | options)
+            config.parallel_config.enable_eplb = "enable_eplb" in layer  # vLLM wants a GPU for it.
+            experts = bare_layer(config, **layer).routed_experts
+            assert fix in experts.metashuffle_lora_obstacle
+            assert not experts.quant_method.experts_cls.supports_lora()
+
+
+if __name__ == "__main__":
+    import tempfile
+
+    import vllm_adapters
+    import vllm_cpu_ranks
+    from vllm import distributed
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
+    from vllm_adapted import LORA, Adapted, expert_lora_on_the_cpu
+    from vllm_blocks import Loaded, bare_layer, engine_config
+
+    this = Rank(Path(sys.argv[1]), int(sys.argv[2]))
+    vllm_cpu_ranks.add_collectives()
+    torch.compiler.set_stance("force_eager")  # vLLM compiles some helpers, which takes long.
+    with set_current_vllm_config(VllmConfig()):
+        store = f"file://{this.folder}/store"
+        distributed.init_distributed_environment(2, this.rank, store, this.rank, "gloo")
+    with expert_lora_on_the_cpu():
+        for name, (model, options, form) in LAYOUTS.items():
+            this.assert_right(this.serve(model, options, form), form)
+            print(f"passed: {name}", flush=True)
+        for name in CHECKS:
+            getattr(this, name)()
+            print(f"passed: {name}", flush=True)

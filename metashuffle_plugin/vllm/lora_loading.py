@@ -1,0 +1,95 @@
+"""Refuse a LoRA adapter as it is loaded, if vLLM would drop or misplace its part in the experts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from vllm.lora.layers import FusedMoE3DWithLoRA, FusedMoEWithLoRA
+from vllm.lora.lora_model import LoRAModel
+from vllm.lora.model_manager import LoRAModelManager
+from vllm.model_executor.models.utils import PPMissingLayer
+
+from metashuffle_plugin.hosts.fallback import UnsupportedError
+from metashuffle_plugin.hosts.lora import is_in_routed_experts
+from metashuffle_plugin.vllm.lora import leaf
+
+
+def check_adapter(
+    name: str, adapter: LoRAModel, manager: LoRAModelManager, runners: dict[str, Any]
+) -> None:
+    """`runners` are our MoE layers in the manager's model, by name."""
+    reason = (
+        _incomplete(adapter, manager)
+        or _unused(adapter, manager, runners)
+        or _out_of_step(adapter, manager)
+    )
+    if reason:
+        raise UnsupportedError(f"MetaShuffle cannot serve the LoRA adapter {name!r}: {reason}.")
+
+
+def _incomplete(adapter: LoRAModel, manager: LoRAModelManager) -> str | None:
+    """vLLM skips some of these, and fails on others once it has evicted another adapter."""
+    for parts in _parts_by_layer(adapter, manager):
+        missing = [name for name, factors in parts.items() if factors is None]
+        if 0 < len(missing) < len(parts):
+            return (
+                f"vLLM takes all of a layer's experts and projections or none, and {missing[0]!r} "
+                "is missing; add factors of zeros, or merge the adapter into the checkpoint"
+            )
+    return None
+
+
+def _unused(adapter: LoRAModel, manager: LoRAModelManager, runners: dict[str, Any]) -> str | None:
+    """The layers' last names decide what is in the experts, since adapters differ in prefixes."""
+    used = {id(each) for parts in _parts_by_layer(adapter, manager) for each in parts.values()}
+    leaves = {leaf(name.removesuffix(".base_layer")) for name in runners}
+    unused = [
+        name
+        for name, factors in adapter.loras.items()
+        if id(factors) not in used and (is_in_routed_experts(name) or leaves & {*name.split(".")})
+    ]
+    obstacles = (runner.routed_experts.metashuffle_lora_obstacle for runner in runners.values())
+    if unused and (obstacle := next(filter(None, obstacles), None)):
+        cause = f"it changes routed experts, such as {unused[0]!r}, and {obstacle}"
+        return f"{cause}, or merge the adapter into the checkpoint"
+
+    stages = (name for name, m in manager.model.named_modules() if isinstance(m, PPMissingLayer))
+    elsewhere = [".".join(name.split(".")[-2:]) + "." for name in stages]  # Such as "layers.5."
+    if stray := [name for name in unused if not any(layer in name for layer in elsewhere)]:
+        return (
+            f"it changes routed experts under a name that vLLM would skip, {stray[0]!r}; name them "
+            f"after the model's {next(iter(runners))!r}, or merge the adapter into the checkpoint"
+        )
+    return None
+
+
+def _out_of_step(adapter: LoRAModel, manager: LoRAModelManager) -> str | None:
+    """Rows name their adapter by its slot, and data-parallel ranks each evict by themselves."""
+    layers = {name: layer for name, layer in _layers(manager) if layer.moe_config.dp_size > 1}
+    others = [other for other in manager.list_adapters().values() if other.id != adapter.id]
+    if not layers or len(others) < manager.lora_slots:
+        return None
+    new = (factors for parts in _parts_by_layer(adapter, manager) for factors in parts.values())
+    held = (manager._get_lora_layer_weights(other, name) for other in others for name in layers)
+    if not any(new) and not any(held):
+        return None
+    return (
+        "under data parallelism vLLM cannot swap adapters once one of them changes routed experts, "
+        f"and all {manager.lora_slots} slots are taken; raise --max-loras"
+    )
+
+
+def _layers(manager: LoRAModelManager) -> Iterator[tuple[str, FusedMoEWithLoRA]]:
+    return ((name, m) for name, m in manager.modules.items() if isinstance(m, FusedMoEWithLoRA))
+
+
+def _parts_by_layer(adapter: LoRAModel, manager: LoRAModelManager) -> Iterator[dict[str, Any]]:
+    """The modules that vLLM looks for on this rank, each with the adapter's factors or None."""
+    converted = manager.lora_config.enable_mixed_moe_lora_format and adapter.is_3d_lora_weight
+    for name, layer in _layers(manager):
+        fused, forms = isinstance(layer, FusedMoE3DWithLoRA), []
+        if not fused and name in manager.packed_modules:
+            forms.append(manager._restrict_to_local_experts(name, manager.packed_modules[name]))
+        if fused or converted:
+            forms.append([f"{name}.base_layer", name])  # PEFT's gate and up, and its down.
+        for parts in forms:
+            yield {part: manager._get_lora_layer_weights(adapter, part) for part in parts}
