@@ -21,11 +21,13 @@ def wire() -> Iterator[None]:
         return deep_ep_wire.quantize(x)
 
     library = {"Buffer": deep_ep_wire.Buffer, "Config": deep_ep_wire.Config, "use_deepep": True}
+    library["_is_mnnvl_fabric_supported"] = lambda: False
     hopper = SimpleNamespace(multi_processor_count=132)
+    on_cpu = patch("torch.cuda.get_device_properties", return_value=hopper)
     with (
         patch.multiple(deepep, create=True, sglang_per_token_group_quant_fp8=quantize, **library),
         patch.object(deep_gemm_wrapper, "ENABLE_JIT_DEEPGEMM", True),
-        patch("torch.cuda.get_device_properties", return_value=hopper),
+        contextlib.nullcontext() if torch.cuda.is_available() else on_cpu,
     ):
         yield
 
@@ -35,8 +37,18 @@ def no_pinned_memory() -> Iterator[None]:
     def unpinned(create):
         return lambda *args, pin_memory=False, **kwargs: create(*args, **kwargs)
 
+    with torch.device("meta"):  # torch notes these functions once, and must see the real ones.
+        torch.empty(0)
+    names = ("tensor", "zeros", "empty", "arange")
+    creators = {name: unpinned(getattr(torch, name)) for name in names}
     with (
-        patch.multiple(torch, tensor=unpinned(torch.tensor), zeros=unpinned(torch.zeros)),
+        patch.multiple(torch, **creators),
         patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
     ):
         yield
+
+
+def integer_all_reduce() -> contextlib.AbstractContextManager:
+    """SGLang registers this operation for GPUs alone."""
+    target = "sglang.srt.distributed.parallel_state.inplace_all_reduce"
+    return patch(target, lambda tensor, group_name: torch.distributed.all_reduce(tensor))

@@ -1,8 +1,9 @@
-"""SGLang's LoRA manager beside our layers, on the CPU. `test_sglang_launch.py` has a server."""
+"""LoRA beside our layers, and servers whose experts can take none. All is on the CPU."""
 
-from types import SimpleNamespace
+import json
 
 import pytest
+import sglang_adapters
 import sglang_blocks
 import sglang_stand_ins
 import torch
@@ -11,13 +12,8 @@ from block_reference import assert_rows_match
 from checkpoints import Model
 from safetensors.torch import load_file
 from sglang.srt.arg_groups.model_override_base import resolved_view
-from sglang.srt.configs.load_config import LoadConfig
-from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.lora.lora_config import load_adapter_config
-from sglang.srt.lora.lora_manager import LoRAManager
 from sglang.srt.lora.lora_registry import LoRARef
-from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.runtime_context import get_lora, get_server_args
 from sglang_blocks import Loaded, server_args
 from sglang_server import write_sglang_checkpoint
 
@@ -26,7 +22,9 @@ from metashuffle_plugin.fallback import UnsupportedError
 QWEN3, GLM = Model("qwen3"), Model("glm")
 MLP, ATTENTION = ["gate_proj", "up_proj", "down_proj"], ["q_proj", "k_proj", "v_proj", "o_proj"]
 LORA = {"enable_lora": True, "max_lora_rank": adapters.RANK, "lora_backend": "torch_native"}
-REFUSAL = "it changes routed experts .* restart with --moe-runner-backend auto"
+# An option under which the routed experts get no slots.
+NO_SLOTS = {"max_lora_rank": 513}
+PLACEMENT = json.dumps({"physical_to_logical_map": [[*range(8)][::-1]]})
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -38,14 +36,7 @@ def _single_rank():
 def start(model, folder, targets, *initial, **options):
     """The model and its manager, as SGLang's model runner builds them."""
     loaded = Loaded.load(model, folder, lora_target_modules=targets, **LORA | options)
-    manager = LoRAManager(
-        *(loaded.module, loaded.module.config, 2, LoadConfig(), torch.bfloat16, get_server_args()),
-        lora_backend=get_lora().lora_backend,
-        max_lora_rank=adapters.RANK,
-        target_modules=targets and set(targets),
-        lora_paths=list(initial),
-    )
-    return loaded, manager
+    return loaded, sglang_adapters.manager(loaded.module, 2, initial)
 
 
 def adapter(factors, folder):
@@ -64,28 +55,34 @@ def test_an_adapter_on_the_shared_expert_gives_the_merged_weights_result(targets
     loaded, manager = start(GLM, base, targets, reference)
     ids = [reference.lora_id, None]
     manager.fetch_new_loras(set(ids))
-    lengths = {"extend_seq_lens_cpu": [16, 16], "extend_num_tokens": 32, "batch_size": 2}
-    lengths["extend_seq_lens"] = torch.tensor([16, 16], dtype=torch.int32)
-    batch = SimpleNamespace(lora_ids=ids, forward_mode=ForwardMode.EXTEND, **lengths)
-    manager.prepare_lora_batch(batch)
+    manager.prepare_lora_batch(sglang_adapters.batch(ids, 16))
 
     assert_rows_match(loaded.block(x), expected)
-    assert type(loaded.block.experts) is FusedMoE
-    assert not [name for name in manager.memory_pool.A_buffer if "moe" in name]
+    assert ("down_proj_moe" in manager.memory_pool.A_buffer) == (targets is not None)
 
 
-@pytest.mark.parametrize("parts", ["experts.3.", "experts.3.down_proj"])
-def test_an_adapter_on_routed_experts_is_refused_at_start_up(parts, tmp_path):
+@pytest.mark.parametrize(
+    ("options", "fix"),
+    [
+        (NO_SLOTS, "restart with --moe-runner-backend auto"),
+        ({"lora_backend": "triton_v2"}, "pass --lora-backend csgmv"),
+        ({"init_expert_location": PLACEMENT}, "drop --init-expert-location"),
+    ],
+)
+def test_where_experts_get_no_slots_only_their_adapters_are_refused(options, fix, tmp_path):
     base = write_sglang_checkpoint(QWEN3, tmp_path / "base")
-    reference = adapter(adapters.draw(base, "self_attn", parts), tmp_path / "adapter")
-    with pytest.raises(RuntimeError, match=f"adapter ours: .*{REFUSAL}"):
-        start(QWEN3, base, None, reference)
+    beside = adapter(adapters.draw(base, "self_attn"), tmp_path / "beside")
+    _, manager = start(QWEN3, base, ["all"], beside, **options)
+    assert not [name for name in manager.memory_pool.A_buffer if "moe" in name]
+    reference = adapter(adapters.draw(base, "self_attn", "experts.3."), tmp_path / "adapter")
+    with pytest.raises(UnsupportedError, match=f"ours: it changes routed experts .*{fix}"):
+        start(QWEN3, base, None, reference, **options)
 
 
 @pytest.mark.parametrize(("model", "targets"), [(QWEN3, ATTENTION), (QWEN3, ["all"]), (GLM, MLP)])
 def test_it_is_refused_when_it_comes_later_from_disk_or_as_tensors(model, targets, tmp_path):
     base = write_sglang_checkpoint(model, tmp_path / "base")
-    _, manager = start(model, base, targets)
+    _, manager = start(model, base, targets, **NO_SLOTS)
     reference = adapter(adapters.draw(base, "experts.3."), tmp_path / "adapter")
     tensors = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
     config = load_adapter_config(reference.lora_path)
@@ -110,7 +107,7 @@ def test_it_is_refused_when_it_comes_later_from_disk_or_as_tensors(model, target
     ],
 )
 def test_each_models_name_for_its_experts_is_known(module, routed, tmp_path):
-    _, manager = start(GLM, write_sglang_checkpoint(GLM, tmp_path), ["all"])
+    _, manager = start(GLM, write_sglang_checkpoint(GLM, tmp_path), ["all"], **NO_SLOTS)
     tensors = {f"base_model.model.model.layers.0.{module}.lora_A.weight": torch.zeros(8, 256)}
     config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": "all-linear"}
     reference = LoRARef(lora_name="ours", lora_path="tensors", pinned=False)
@@ -119,10 +116,12 @@ def test_each_models_name_for_its_experts_is_known(module, routed, tmp_path):
     assert ("it changes routed experts" in result.error_message) == routed
 
 
-@pytest.mark.parametrize(("model", "name"), [(QWEN3, "down_proj"), (GLM, "experts")])
-def test_a_target_that_names_only_routed_experts_is_refused(model, name, tmp_path):
-    with pytest.raises(UnsupportedError, match=f"named {name}. Take that out of --lora-target"):
-        start(model, write_sglang_checkpoint(model, tmp_path), [*ATTENTION, name])
+@pytest.mark.parametrize(
+    ("model", "name", "options"), [(QWEN3, "down_proj", NO_SLOTS), (GLM, "experts", {})]
+)
+def test_a_target_that_could_reach_nothing_is_refused(model, name, options, tmp_path):
+    with pytest.raises(UnsupportedError, match=f"named {name}.* --lora-target-modules"):
+        start(model, write_sglang_checkpoint(model, tmp_path), [*ATTENTION, name], **options)
 
 
 def test_the_fix_works_and_those_who_do_not_select_us_see_no_change(tmp_path):
@@ -133,11 +132,14 @@ def test_the_fix_works_and_those_who_do_not_select_us_see_no_change(tmp_path):
     assert "down_proj_moe" in manager.memory_pool.A_buffer
 
 
-@pytest.mark.parametrize(("targets", "runner"), [(ATTENTION, "triton"), (MLP, "auto")])
-def test_the_fallback_takes_targets_that_allow_experts(targets, runner, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("targets", "options", "runner"),
+    [(ATTENTION, NO_SLOTS, "triton"), (MLP, NO_SLOTS, "auto"), (MLP, {}, "triton")],
+)
+def test_the_fallback_takes_targets_without_slots(targets, options, runner, tmp_path, monkeypatch):
     monkeypatch.setenv("METASHUFFLE_FALLBACK", "engine")
     write_sglang_checkpoint(QWEN3, tmp_path)
-    arguments = server_args(tmp_path, lora_target_modules=targets, **LORA)
+    arguments = server_args(tmp_path, lora_target_modules=targets, **LORA | options)
     assert resolved_view(arguments).moe_runner_backend == runner
 
 
@@ -145,7 +147,7 @@ def test_the_fallback_reads_the_targets_of_initial_adapters(tmp_path, monkeypatc
     monkeypatch.setenv("METASHUFFLE_FALLBACK", "engine")
     base = write_sglang_checkpoint(QWEN3, tmp_path / "base")
     path = adapters.write(adapters.draw(base, "experts."), tmp_path / "adapter")
-    arguments = server_args(base, lora_paths=[f"ours={path}"], lora_backend="torch_native")
+    arguments = server_args(base, lora_paths=[f"ours={path}"], **NO_SLOTS)
     assert resolved_view(arguments).moe_runner_backend == "auto"
 
 

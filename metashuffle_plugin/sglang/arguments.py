@@ -10,6 +10,7 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.configs.model_config import ModelConfig
 
 from metashuffle_kernels import settings
+from metashuffle_kernels.limits import MAX_LORA_RANK
 from metashuffle_plugin.hosts.engines import NAME, SGLANG
 from metashuffle_plugin.hosts.fallback import refuse_or_fall_back
 from metashuffle_plugin.sglang import formats
@@ -29,6 +30,22 @@ _UNSUPPORTED = {
     "cpu_offload_gb": "weight offloading",
     "elastic_ep_backend": "elastic expert parallelism",
     "enable_waterfill": "balancing the shared expert over ranks",
+}
+
+# The LoRA backends that give each token's slot, as `moe_lora_info`.
+_LORA_BACKENDS = ("csgmv", "triton", "torch_native")
+_SPLIT = "SGLang maps only whole batches to their adapters"
+_MOVED = "SGLang loads adapters only for experts in their first places"
+# Options that keep adapters off the routed experts: the default of each, and the cause.
+_NO_EXPERT_LORA = {
+    "enable_two_batch_overlap": (False, _SPLIT),
+    "moe_a2a_backend": ("none", "an all-to-all does not carry a token's adapter"),
+    "enable_prefill_cp": (False, _SPLIT),
+    "attn_cp_size": (1, _SPLIT),
+    "moe_dp_size": (1, _SPLIT),
+    "enable_eplb": (False, _MOVED),
+    "ep_num_redundant_experts": (0, _MOVED),
+    "init_expert_location": ("trivial", _MOVED),
 }
 
 
@@ -82,8 +99,27 @@ def _lora_refusal(options: Any) -> str | None:
     if options.enforce_shared_experts_fusion:
         return "LoRA cannot reach a fused shared expert; drop --enforce-shared-experts-fusion"
     # Once such an adapter comes, it is too late to fall back.
-    if settings.fallback_to_engine() and _targets_routed_experts(options):
-        return "LoRA on routed experts is not supported, and its target modules allow that"
+    reason = expert_lora_refusal(options, options.lora_backend, options.max_lora_rank or 1)
+    if reason and settings.fallback_to_engine() and _targets_routed_experts(options):
+        return f"its LoRA targets allow routed experts, and {reason}"
+    return None
+
+
+def expert_lora_refusal(options: Any, backend: str, rank: int) -> str | None:
+    """Why adapters may not change the routed experts under these arguments, or None."""
+    for option, (default, cause) in _NO_EXPERT_LORA.items():
+        if getattr(options, option) not in (default, None):
+            flag = option.replace("_", "-")
+            return f"{cause}; drop --{flag}, or merge the adapter into the checkpoint"
+    if options.enable_decoder_swa_bounded_replay:  # DeepSeek V4.1 has it on by default.
+        return f"{_SPLIT}; pass --no-enable-decoder-swa-bounded-replay"
+    if backend not in _LORA_BACKENDS:
+        return f"we take no slots from the LoRA backend {backend}; pass --lora-backend csgmv"
+    if rank > MAX_LORA_RANK:
+        return (
+            f"we take ranks up to {MAX_LORA_RANK}, not {rank}; lower --max-lora-rank, or restart "
+            "with --moe-runner-backend auto"
+        )
     return None
 
 

@@ -25,6 +25,8 @@ from metashuffle_plugin.sglang import deepep, routing, translation
 
 # The columns that share a scale, in rows that SGLang quantises.
 _FP8_GROUP = 128
+# From the number of rows to the slot of each, or to None if no row has an adapter.
+AdapterIds = Callable[[int], torch.Tensor | None]
 
 
 class Experts:
@@ -34,6 +36,8 @@ class Experts:
         self._owner = layer
         self._router = routing.given_ids(layer)
         self._cache = LayerCache(self._prepare)
+        self._adapters: ms.Adapters | None = None
+        self._adapter_ids: AdapterIds | None = None
         # Above the runner, which SGLang skips on a CPU and at batch 1 under torch.compile.
         layer.quant_method.apply = self.apply
 
@@ -54,6 +58,11 @@ class Experts:
             columns = owner.num_local_experts if router.dtype.is_floating_point else owner.top_k
             row = owner.w2_weight.new_zeros((1, columns), dtype=router.dtype)
             warm_up_for_fp8_rows(layer, row, owner.hidden_size, _FP8_GROUP)
+
+    def adapt(self, adapters: ms.Adapters, ids: AdapterIds) -> None:
+        """Apply LoRA adapters from now on, and compile for them."""
+        self._adapters, self._adapter_ids = adapters, ids
+        self.warm_up(self._router)
 
     def apply(self, layer: FusedMoE, dispatch_output: DispatchOutput) -> CombineInput:
         """Nothing is kept between calls, so that two micro-batches can be in flight."""
@@ -93,6 +102,8 @@ class Experts:
             # `x` may then hold no values at all, and these two may end in padding.
             quantized, scale = dispatch_output.hidden_states_pre_quant
             rows.update(x=quantized[: len(x)], x_scale=scale[: len(x)])
+        if self._adapter_ids and (ids := self._adapter_ids(len(x))) is not None:
+            rows.update(adapter_ids=ids)
         run: Callable[..., torch.Tensor]
         if isinstance(routes, BypassedTopKOutput):
             run = self._layer()
@@ -119,4 +130,5 @@ class Experts:
             correction_bias=self._router.correction_bias,
             batch_invariant=translation.batch_invariant(),
             batched=deepep.low_latency(self._owner),
+            adapters=self._adapters,
         )

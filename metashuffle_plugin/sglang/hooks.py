@@ -26,6 +26,8 @@ _guard = functools.partial(guard, SGLANG)
 _LORA_HOOKS = (
     ("lora_manager", "LoRAManager.init_lora_modules", "wrap_modules"),
     ("lora_manager", "LoRAManager.validate_new_adapter", "check_config"),
+    ("lora_manager", "LoRAManager.load_lora_weights", "check_weights"),
+    ("lora_manager", "LoRAManager.load_lora_weights_from_tensors", "check_weights"),
     ("lora", "LoRAAdapter._process_weight", "check_tensor"),
     ("mem_pool", "LoRAMemoryPool.init_buffers", "allocate"),
 )

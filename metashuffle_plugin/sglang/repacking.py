@@ -10,7 +10,7 @@ from metashuffle_plugin import layouts
 from metashuffle_plugin.sglang import loaders
 from metashuffle_plugin.sglang.loaders import Part
 
-_MXFP4_GROUP = 32
+MXFP4_GROUP = 32
 
 
 class Repacked(FusedMoEMethodBase):
@@ -97,4 +97,4 @@ def _clear_padding(layer: Any) -> None:
     for rows in (layer.w13_weight, layer.w13_weight_scale, layer.w13_weight_bias):
         rows.data[:, 2 * width :] = 0
     layer.w2_weight.data[..., width // 2 :] = 0
-    layer.w2_weight_scale.data[..., width // _MXFP4_GROUP :] = 0
+    layer.w2_weight_scale.data[..., width // MXFP4_GROUP :] = 0

@@ -12,7 +12,7 @@ from metashuffle_kernels.formats import find as find_format
 from metashuffle_plugin.hosts.table import Format
 from metashuffle_plugin.sglang import arguments, deepep, fields, formats, loaders
 from metashuffle_plugin.sglang.loaders import Loader
-from metashuffle_plugin.sglang.repacking import Repacked
+from metashuffle_plugin.sglang.repacking import MXFP4_GROUP, Repacked
 
 _SITU_GATE_CAP = 4.0  # SGLang's default.
 
@@ -100,6 +100,14 @@ def weights(layer: FusedMoE) -> ms.ExpertWeights:
     entry, _ = format_of(layer)
     made: ms.ExpertWeights = entry.weights(entry.name, layer, tensors(layer))
     return made
+
+
+def shard(layer: FusedMoE) -> slice:
+    """The columns of an expert's activation that this rank holds. The last may end past them."""
+    width = layer.intermediate_size_per_partition
+    if _loads_like_gpt_oss(layer):
+        width += -width % MXFP4_GROUP
+    return slice(layer.moe_tp_rank * width, (layer.moe_tp_rank + 1) * width)
 
 
 def _kernels_refusal(layer: FusedMoE, block_shape: tuple[int, int] | None = None) -> str | None:
