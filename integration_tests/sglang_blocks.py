@@ -1,6 +1,6 @@
 """Load a checkpoint into SGLang's own model class in this process, and run its MoE block.
 
-Everything here is on the CPU.
+Everything here is on the CPU, unless the arguments name another device.
 """
 
 import contextlib
@@ -93,7 +93,7 @@ class Loaded:
         module = get_model(
             model_config=ModelConfig.from_server_args(arguments),
             load_config=LoadConfig(load_format=arguments.load_format),
-            device_config=DeviceConfig("cpu"),
+            device_config=DeviceConfig(arguments.device),
         )
         finish(module, draft=False)
         return cls(model, module)

@@ -45,6 +45,10 @@ class SchedulerProbe(Probe):
         return list(tensors)
 
 
+def without_nccl(create):
+    return lambda *args, **kwargs: create(*args, **kwargs | {"use_pynccl": False})
+
+
 def allow_plain_cpu() -> None:
     """Outside its CPU build, SGLang asks for vLLM's rotary kernel, NCCL and a GPU."""
     if torch.cuda.is_available():
@@ -54,9 +58,6 @@ def allow_plain_cpu() -> None:
         wrapt.when_imported(f"sglang.srt.{module}")(
             lambda m: setattr(m, name, change(getattr(m, name)))
         )
-
-    def without_nccl(create):
-        return lambda *args, **kwargs: create(*args, **kwargs | {"use_pynccl": False})
 
     def able_to_pad(attention):  # DP attention pads batches with requests of this length.
         attention.get_cuda_graph_seq_len_fill_value = lambda _: 1
