@@ -105,20 +105,23 @@ class Server(LocalServer):
         body = {"input_ids": prompts, "sampling_params": sampling}
         return self._request("POST", "/generate", body | fields)
 
-    def prefill_logprobs(self, prompts: list[list[int]], vocab: int) -> list[list[float]]:
+    def prefill_logprobs(
+        self, prompts: list[list[int]], vocab: int, **fields: object
+    ) -> list[list[float]]:
         """The log-probabilities of every token, at each position of each prompt but the first."""
+        fields |= _every_token(vocab)
         return [
             [entry[0] for entry in position]
-            for answer in self.complete(prompts, 1, logprob_start_len=0, **_every_token(vocab))
+            for answer in self.complete(prompts, 1, logprob_start_len=0, **fields)
             for position in answer["meta_info"]["input_token_ids_logprobs"][1:]
         ]
 
     def decode_logprobs(
-        self, prompts: list[list[int]], new_tokens: int, vocab: int
+        self, prompts: list[list[int]], new_tokens: int, vocab: int, **fields: object
     ) -> list[tuple[list[int], list[list[float]]]]:
         """For each prompt: the new tokens, and the log-probabilities of every token at each."""
         answers = []
-        for answer in self.complete(prompts, new_tokens, **_every_token(vocab)):
+        for answer in self.complete(prompts, new_tokens, **_every_token(vocab), **fields):
             positions = answer["meta_info"]["output_token_ids_logprobs"]
             rows = [[entry[0] for entry in position] for position in positions]
             answers.append((answer["output_ids"], rows))
@@ -160,6 +163,9 @@ class Server(LocalServer):
     def reload_weights(self) -> None:
         """Have the running server read its checkpoint again, as a trainer would."""
         self._request("POST", "/update_weights_from_disk", {"model_path": str(self._checkpoint)})
+
+    def load_adapter(self, name: str, folder: Path) -> None:
+        self._request("POST", "/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
 
     def _profiler_options(self) -> dict:
         return {"output_dir": str(self.folder.resolve() / "trace"), "with_stack": False}
