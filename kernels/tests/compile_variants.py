@@ -46,7 +46,14 @@ LAYERS = [
     ("fp8-tensor", ms.Routing(2), torch.int32, 8, 128, {}),
     ("fp8-block32", ms.Routing(2), torch.int32, 8, 160, {}),
     ("bf16", TOP22, torch.float32, 64, 128, {"activation": SITU, "biased": True}),
-    ("int4-128z", ms.Routing(2), torch.int32, 8, 384, {"activation": RELU2, "fp8": True}),
+    (
+        "int4-128z",
+        ms.Routing(2),
+        torch.int32,
+        8,
+        384,
+        {"activation": RELU2, "fp8": True, "rank": 8},
+    ),
 ]
 TOKENS = (1, 24, 32768)
 
@@ -60,7 +67,7 @@ def launches(architecture, precision, routing, router_dtype, experts, width, opt
     parameters = Parameters(weights, correction_bias=torch.zeros(experts) if biased else None)
     if "rank" in options:
         adapters = random_adapters(2, experts, options["rank"], 2048, width, dtype)
-        parameters = parameters._replace(adapters=adapters)
+        parameters = parameters._replace(adapters=ms.Adapters(*adapters[: 4 + 2 * weights.gated]))
     spec = Spec(routing, dtype, activation, "precise" in options, fp8_activations="fp8" in options)
     problem = describe(spec, parameters)
     call = example_call(problem, parameters, router_dtype)
@@ -118,6 +125,8 @@ def main(architecture):
             if "pipelined" in kernel.name:
                 assembled = re.findall(r"GMMA\S* R\d", kernel.asm["sass"])
                 facts["lost_products"] = kernel.asm["ptx"].count("wgmma.mma_async") - len(assembled)
+            if kernel.name.startswith(("_shrink", "_expand")):
+                facts["narrow_loads"] = kernel.asm["ptx"].count("ld.global.b16")
             facts["declared"] = declared_sizes(kernel.asm["ptx"])
             facts["bound"] = [parameter.size for parameter in parameters_of(launch, kernel)]
             print(json.dumps(facts))

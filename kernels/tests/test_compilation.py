@@ -46,6 +46,7 @@ def test_hopper_kernels(triton):
         assert kernel["serves_any_batch"], kernel
         assert kernel["bound"] == kernel["declared"], kernel
         assert kernel.get("lost_products", 0) <= 0, kernel  # unrolling gives more
+        assert not kernel.get("narrow_loads"), kernel
         assert "griddepcontrol" in kernel["instructions"], kernel
         if "gemm" in kernel["name"]:
             assert "wgmma" in kernel["instructions"] or kernel["narrow"], kernel

@@ -23,10 +23,11 @@ from cases import (
     reference_experts,
     reference_routes,
 )
+from test_act_order import scattered
 from tolerances import assert_exact
 
 import metashuffle_kernels as ms
-from metashuffle_kernels import reference
+from metashuffle_kernels import prepared, reference
 from metashuffle_kernels.layer import BoundLayer
 from metashuffle_kernels.problem import Parameters, Spec
 from metashuffle_kernels.weights import format_of, projections
@@ -173,6 +174,29 @@ def test_unused_factors_are_never_read(provider, tokens):
     got = layer.experts(x, routes, scores, **masks, **poisoned(layer, x))
     kept = (routes.where(routes % 8 > 0, -1), scores)
     assert_rows_close(got, expected(x, kept, ids.where(ids != 1, -1), weights, clean), "bf16")
+
+
+@pytest.mark.parametrize("format", ["int8", "int4_act_order"])
+def test_formats_of_the_general_kernels(format):
+    if format == "int8":
+        shapes = [(4, 128, 64), (4, 64, 64)]
+        codes = [torch.randint(-127, 128, s, dtype=torch.int8, device=DEVICE) for s in shapes]
+        scales = [randn(*s[:2], 2).sigmoid() / 300 for s in shapes]
+        weights = ms.ExpertWeights(*codes, *scales, format=format)
+    else:
+        weights = scattered(random_4bit(4, 64, 64, "int4-32z"))
+    check("bf16", weights, random_adapters(2, 4, 8, 64, 64), 12)
+
+
+def test_in_place_in_pieces_and_whatever_the_batch(monkeypatch):
+    monkeypatch.setattr(prepared, "PIECE_TOKENS", 7)
+    weights, adapters = random_weights(4, 64, 32, "bf16"), random_adapters(2, 4, 17, 64, 32)
+    layer = make_layer(weights, TOP2, "bf16", 10, adapters=adapters, batch_invariant=True)
+    x, logits, ids = randn(10, 64, dtype=torch.bfloat16), randn(10, 4), mixed_ids(20, 2)[::2]
+    want = expected(x, reference_routes(logits, TOP2), ids, weights, adapters)
+    alone = layer(x[:1], logits[:1], adapter_ids=ids[:1])
+    assert_rows_close(layer(x, logits, adapter_ids=ids, out=x), want, "bf16")
+    assert torch.equal(x[:1], alone)
 
 
 def test_fp8_rows_with_a_shared_expert():

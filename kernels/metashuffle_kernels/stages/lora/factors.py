@@ -7,6 +7,7 @@ import triton.language as tl
 
 from metashuffle_kernels.adapters import Factors
 from metashuffle_kernels.compile_time import constants
+from metashuffle_kernels.stages.operands import tma_can_read
 
 
 class Factor(NamedTuple):
@@ -26,6 +27,7 @@ class Parts(NamedTuple):
     PARTS: tl.constexpr
     ROWS: tl.constexpr
     COLUMNS: tl.constexpr
+    ALIGNED: tl.constexpr  # every row starts on a 16-byte boundary
 
 
 def as_parts(factors: Factors) -> Parts:
@@ -33,7 +35,8 @@ def as_parts(factors: Factors) -> Parts:
         Factor(f, *constants(f.stride(0), f.stride(1) * (f.shape[1] > 1), f.stride(2)))
         for f in (factors[0], factors[-1])
     )
-    return Parts(first, last, *constants(len(factors), *factors[0].shape[2:]))
+    aligned = all(map(tma_can_read, factors))
+    return Parts(first, last, *constants(len(factors), *factors[0].shape[2:], aligned))
 
 
 @triton.jit
@@ -43,6 +46,8 @@ def factor_rows(
     pointers = _rows_of(parts.last, slot, expert, rows)
     if parts.PARTS == 2:
         pointers = tl.where(part == 0, _rows_of(parts.first, slot, expert, rows), pointers)
+        if parts.ALIGNED:  # which Triton 3.8 forgets in that choice
+            pointers = tl.multiple_of(pointers, [16, 16])
     return pointers
 
 
