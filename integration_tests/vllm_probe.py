@@ -5,13 +5,12 @@ import json
 import signal
 import sys
 from collections import Counter
+from importlib.util import find_spec
 from pathlib import Path
 
 import deep_ep_wire
 import psutil
 import torch
-from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
-from vllm.utils.import_utils import has_cutedsl
 
 
 class Probe:
@@ -98,11 +97,14 @@ def _output_factor(layer: torch.nn.Module) -> torch.Tensor:
     return next(getattr(layer, name) for name in names if hasattr(layer, name))
 
 
-def _multiply_with_torch(gate: GateLinear) -> None:
+def _multiply_with_torch(gate: torch.nn.Module) -> None:
     gate.allow_bf16x3_router_gemm = False
 
 
-if not has_cutedsl():  # On Hopper, vLLM imports it regardless for a router in float32, as GLM's.
+# On Hopper, vLLM imports the CuTe DSL for a router in float32, as GLM's, even where it is missing.
+if find_spec("vllm") and not find_spec("cutlass"):  # SGLang's probe imports this file too.
+    from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+
     GateLinear._register_sm90_bf16x3_warmup = _multiply_with_torch
 
 faulthandler.register(signal.SIGUSR1, sys.__stderr__)  # Shows where a worker hangs.

@@ -33,17 +33,19 @@ def pieces(**rows: torch.Tensor) -> list[dict[str, Any]]:
 
 
 def warm_up_for_fp8_rows(
-    layer: ms.MoELayer, router_row: torch.Tensor, hidden: int, group: int
+    layer: ms.MoELayer, router_row: torch.Tensor, hidden: int, group: int, adapted: bool = False
 ) -> None:
     """Run one row that is quantised already, since the engine's own warm-up may send none.
 
     Args:
         router_row: its logits, [1, E], or its ids, [1, K].
         hidden, group: its columns, and those that share a scale.
+        adapted: the layer has LoRA adapters, so the row also runs with an id for them.
     """
     x = router_row.new_zeros((1, hidden), dtype=FP8)
     x_scale = router_row.new_ones((1, hidden // group), dtype=torch.float32)
-    if router_row.is_floating_point():
-        layer(x, router_row, x_scale=x_scale)
-    else:
-        layer.experts(x, router_row, router_row.float(), x_scale=x_scale)
+    for ids in (None, router_row.new_zeros(1, dtype=torch.int32))[: 1 + adapted]:
+        if router_row.is_floating_point():
+            layer(x, router_row, x_scale=x_scale, adapter_ids=ids)
+        else:
+            layer.experts(x, router_row, router_row.float(), x_scale=x_scale, adapter_ids=ids)

@@ -57,7 +57,7 @@ class Experts:
         if translation.may_get_fp8_rows(owner):
             columns = owner.num_local_experts if router.dtype.is_floating_point else owner.top_k
             row = owner.w2_weight.new_zeros((1, columns), dtype=router.dtype)
-            warm_up_for_fp8_rows(layer, row, owner.hidden_size, _FP8_GROUP)
+            warm_up_for_fp8_rows(layer, row, owner.hidden_size, _FP8_GROUP, bool(self._adapters))
 
     def adapt(self, adapters: ms.Adapters, ids: AdapterIds) -> None:
         """Apply LoRA adapters from now on, and compile for them."""
