@@ -158,12 +158,6 @@ def test_unused_rows_do_not_leak(scheme, provider):
     assert_exact(y[live], want[:, None].expand(10, 128))
 
 
-def test_experts_that_go_last_among_many_equal_and_idle_ones():
-    counts = [3, 0, 1, 20, 3, 3, 0, 1, 9, 3, 3, 2, 3, 0]
-    weights = weights_in("bf16", len(counts), 32, 32)
-    assert_serves(layer_of(weights), weights, delivered(counts, 20, 32), "bf16")
-
-
 @every_provider
 def test_counts_out_of_range_and_idle_ranks(provider):
     weights = weights_in("bf16", 3)

@@ -1,11 +1,14 @@
 """Any path can be forced, its launches chain safely, and all give the layer's result."""
 
+from functools import partial
+
 import pytest
 import torch
 from cases import (
     DEVICE,
     PRECISIONS,
     assert_rows_close,
+    capture,
     dtype_of,
     forced_layer,
     on_gpu,
@@ -36,6 +39,34 @@ def test_a_forced_path_gives_the_result(precision, force):
     assert_rows_close(got, reference_moe(x, logits, weights, routing), precision)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("precision", "top_k", "force"),
+    [
+        ("bf16", 1, "up.band=1"),
+        ("bf16", 2, "up.band=2,spread=1"),
+        ("fp16", 2, "up.band=8"),
+        ("fp8-block", 4, "up.band=1,down.band=8"),
+        ("fp8-block", 1, "up.band=8,down.band=1"),
+    ],
+)
+def test_the_relay_changes_no_bit(precision, top_k, force):
+    """Under skew, from less than one wave to several. A row that is read too soon holds NaN."""
+    weights, routing = random_weights(16, 4096, 1024, precision), ms.Routing(top_k)
+    forces = (f"path=pipelined,{force},relay={relay}" for relay in (0, 1))
+    plain, relayed = (forced_layer(each, weights, routing, precision, 3000) for each in forces)
+    for tokens in (40, 500, 3000):
+        x, logits = randn(tokens, 4096, dtype=dtype_of(precision)), randn(tokens, 16)
+        given = poisoned(relayed, x)
+        graph, out = capture(partial(relayed, x, logits, **given))
+        for _ in range(10):
+            logits.normal_().add_(randn(16))
+            given["workspace"].fill_(255)
+            graph.replay()
+            assert torch.equal(out, plain(x, logits))
+        assert torch.equal(relayed(x, logits, out=x), out)
+
+
 def on_hopper(force, precision="bf16", top_k=2):
     """The choice for three tokens, and the launches of a call that writes its output over x."""
     parameters = Parameters(
@@ -61,6 +92,7 @@ def test_what_is_forced_is_chosen():
         ("path=fast", "forced path must be one of"),
         ("up.colour=3", "forced choice must be one of"),
         ("up.stages=many", "must be a whole number"),
+        ("path=pipelined,up.blocks=253", "a relay has 252 leaders at most, got 253"),
         ("path=few_tokens,up.stages=3", "path few_tokens has no up.stages"),
     ],
 )

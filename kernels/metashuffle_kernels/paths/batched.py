@@ -81,12 +81,9 @@ def _multiply(
     if choice.path == "grouped":
         return [looping_gemm(up, choice.up), looping_gemm(down, choice.down)]
     if choice.path == "pipelined":
-        from metashuffle_kernels.stages.gemm.pipelined.kernel import pipelined_gemm
+        from metashuffle_kernels.stages.gemm.pipelined.kernel import pipelined_gemms
 
-        return [
-            pipelined_gemm(up, choice.up, counter=1),
-            pipelined_gemm(down, choice.down, counter=2),
-        ]
+        return pipelined_gemms(up, down, choice)
     from metashuffle_kernels.stages.gemm.packed.kernel import packed_gemm
 
     codes, scaling = inputs.codes(problem, call), []

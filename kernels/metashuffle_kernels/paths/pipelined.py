@@ -3,7 +3,7 @@
 from metashuffle_kernels.paths import inputs, lora, sorting
 from metashuffle_kernels.paths.sorting import buffers as buffers
 from metashuffle_kernels.problem import Call, Problem
-from metashuffle_kernels.stages.gemm.pipelined.kernel import pipelined_gemm
+from metashuffle_kernels.stages.gemm.pipelined.kernel import pipelined_gemms
 from metashuffle_kernels.stages.launch import Launch
 from metashuffle_kernels.stages.operands import as_rows
 from metashuffle_kernels.stages.rows.spread import spread
@@ -19,8 +19,7 @@ def launches(problem: Problem, choice: Sorted, call: Call, b: sorting.Buffers) -
         *sorting.sort(problem, choice, call, b),
         *preparing,
         *lora.before(problem, call, b.lora),
-        pipelined_gemm(up, choice.up, counter=1),
-        pipelined_gemm(down, choice.down, counter=2),
+        *pipelined_gemms(up, down, choice),
         *sorting.sum_routes(call, b),
         *lora.after(problem, call, b.lora, down.a),
     ]

@@ -36,8 +36,10 @@ def buffers(
     routes, results, spread = tokens * top_k, None, None
     if top_k > 1:
         results = scratch.rows(routes, problem.hidden, dtype, choice.down.block_n)
-    if choice.spread:  # the up GEMM is done with it before the down GEMM writes a result
-        spread = results.data if results else scratch.take(routes, problem.hidden, dtype=dtype)
+    if choice.spread and results and not choice.relay:
+        spread = results.data  # the up GEMM is done with it before the down GEMM writes a result
+    elif choice.spread:
+        spread = scratch.take(routes, problem.hidden, dtype=dtype)
     plan = new_plan(scratch.take, routes, problem.experts, choice.block_m)._replace(
         order=scratch.take(routes),
         positions=scratch.take(tokens, top_k),

@@ -94,6 +94,7 @@ class Sorted(NamedTuple):
     down: Tiling
     spread: bool = False  # copy the input to expert order, and do not gather it
     fp8: bool = False  # multiply 4-bit weights on the FP8 cores
+    relay: bool = False  # start the down GEMM during the up GEMM's last wave
     lora: Adapting | None = None
 
 

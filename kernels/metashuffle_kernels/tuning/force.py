@@ -12,6 +12,7 @@ _KEYS = (
     "block_m",
     "spread",
     "fp8",
+    "relay",
     "scouted_mib",
     "held_mib",
     *(f"{g}.{name}" for g in ("up", "down") for name in _FIELDS),

@@ -18,6 +18,11 @@ def spreading_pays(up: GemmShape, load: Load) -> bool:
     return load.rows >= 128 and up.parts * up.channels >= 3072
 
 
+def relay_pays(load: Load, spread: bool) -> bool:
+    """It saves part of a wave. Spread rows then need memory of their own, which many would fill."""
+    return not spread or load.rows <= 1024
+
+
 def gemv_keeps_up(problem: Problem, load: Load, sms: int) -> bool:
     return problem.format.NATIVE or portable.gemv_keeps_up(problem, load, sms)
 
@@ -68,6 +73,8 @@ def tiling(shape: GemmShape, load: Load, block_m: int, sms: int) -> Tiling:
     # A band pays where one expert's weights would not stay in L2 from one tile to the next.
     matrix_bytes = shape.parts * shape.channels * shape.inner * shape.item_bytes
     band = 8 if matrix_bytes > 8 << 20 else 1
+    if matrix_bytes <= 32 << 20 and load.rows <= 192:  # a relay hands tiles on by the band
+        band = min(band, 2)
     panel = 64 if _narrow_panels_pay(shape, load) else 128
     ring_bytes = _SHARED_BYTES - block_m * 128 * shape.out_bytes
     stages = min(ring_bytes // ((block_m + 2 * panel) * block_k * shape.item_bytes), _MOST_STAGES)

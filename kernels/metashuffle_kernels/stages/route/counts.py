@@ -12,9 +12,7 @@ from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_pre
 from metashuffle_kernels.stages.route.plan import Plan, reset_counters, store_tiles
 
 _BLOCKS = 512  # which the experts share evenly
-_LAST = 8  # experts, whose tiles are about the last wave of the up GEMM
 _ROWS = tl.constexpr(32)  # of one step
-_TAKEN = tl.constexpr(2**31 - 1)
 
 
 class Counted(NamedTuple):
@@ -31,7 +29,6 @@ class _Sizes(NamedTuple):
     SHARES: tl.constexpr  # the blocks of one expert
     GROUPS: tl.constexpr  # the scales of one row
     GROUP_BLOCK: tl.constexpr  # GROUPS, rounded up likewise
-    LAST: tl.constexpr
 
 
 def plan_counts(counts: torch.Tensor, scale: torch.Tensor | None, result: Counted) -> Launch:
@@ -39,8 +36,7 @@ def plan_counts(counts: torch.Tensor, scale: torch.Tensor | None, result: Counte
     assert result.plan.order is not None
     experts, groups = len(counts), 1 if scale is None else scale.shape[2]
     shares, slab = cdiv(_BLOCKS, experts), len(result.plan.order) // experts
-    by_expert, by_group = (experts, ceil_pow2(experts), shares), (groups, ceil_pow2(groups))
-    sizes = _Sizes(*constants(*by_expert, *by_group, min(_LAST, experts)))
+    sizes = _Sizes(*constants(experts, ceil_pow2(experts), shares, groups, ceil_pow2(groups)))
     strides = (0, 0, 0) if scale is None else scale.stride()
     args = (counts.contiguous(), slab, scale, *strides, *result, sizes)
     return Launch(_plan_counts_kernel, (experts * shares,), args, result)
@@ -67,9 +63,7 @@ def _plan_counts_kernel(
     rows = tl.minimum(tl.maximum(tl.load(counts + bins, bins < s.EXPERTS, other=0), 0), slab)
     tiles = tl.cdiv(rows, plan.BLOCK_M)
     reset_counters(plan, tl.sum(tiles, axis=0))
-    turns = _turns(rows, s.LAST)
-    my_turn = tl.sum(tl.where(bins == expert, turns, 0), axis=0)
-    first, first_tile = _sum_before(rows, expert), tl.sum(tl.where(turns < my_turn, tiles, 0))
+    first, first_tile = _sum_before(rows, expert), _sum_before(tiles, expert)
     count = _sum_before(rows, expert + 1) - first
     if tl.program_id(0) == tl.num_programs(0) - 1:
         tl.store(total, first + count)
@@ -87,25 +81,6 @@ def _plan_counts_kernel(
                 scale + expert * by_expert + rank[None, :] * by_row + group * by_group, mask
             )
             tl.store(dense_scale + route[None, :] * s.GROUPS + group, values, mask)
-
-
-@triton.jit
-def _turns(rows: tl.tensor, LAST: tl.constexpr) -> tl.tensor:
-    """Keys that order the experts' tiles: by id, but with the LAST lightest at the end.
-
-    A GEMM then ends on its quickest tiles. Sorting all would leave the busy experts to compete for
-    the tensor cores, and then the light ones for the memory.
-    """
-    BINS: tl.constexpr = rows.shape[0]
-    turns = tl.arange(0, BINS)
-    loads = tl.where(rows > 0, rows * BINS + turns, _TAKEN)
-    for nth in tl.static_range(LAST):
-        lightest = (loads == tl.min(loads, axis=0)) & (loads != _TAKEN)
-        turns, loads = (
-            tl.where(lightest, BINS + LAST - nth, turns),
-            tl.where(lightest, _TAKEN, loads),
-        )
-    return turns
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 from metashuffle_kernels.compile_time import constants
 
 _TILE_FIELDS = tl.constexpr(4)  # expert, first position, rows, and padding to 16 bytes
-_COUNTERS, STRIP_COUNTER = constants(4, 3)
+COUNTERS, STRIP_COUNTER, FIRST_PROGRESS = constants(256, 3, 4)
 
 
 class Plan(NamedTuple):
@@ -20,7 +20,8 @@ class Plan(NamedTuple):
     positions: torch.Tensor | None  # [T, K] int32, route to position; -1 if dropped
     weights: torch.Tensor | None  # [T·K] float32, position to routing weight
     tiles: torch.Tensor  # [tiles at most, 4] int32; a tile's rows belong to one expert
-    # [4] int32: the tiles; for each GEMM, the work that its blocks have claimed; LoRA's strips
+    # int32: the tiles; for each GEMM, the work that its blocks have claimed; LoRA's strips; and
+    # the progress of each block of the up GEMM, for the `relay`
     counters: torch.Tensor
     BLOCK_M: tl.constexpr  # the most rows in a tile
 
@@ -39,12 +40,12 @@ def new_plan(ints: Callable[..., torch.Tensor], routes: int, experts: int, block
     # In the worst routing, one route opens each expert's first tile, and block_m the next.
     busy = min(routes, experts)
     tiles = ints(busy + (routes - busy) // block_m, _TILE_FIELDS.value)
-    return Plan(None, None, None, tiles, ints(_COUNTERS.value), *constants(block_m))
+    return Plan(None, None, None, tiles, ints(COUNTERS.value), *constants(block_m))
 
 
 @triton.jit
 def reset_counters(plan: Plan, tile_count: tl.tensor) -> None:
-    counter = tl.arange(0, _COUNTERS)
+    counter = tl.arange(0, COUNTERS)
     if tl.program_id(0) == 0:
         tl.store(plan.counters + counter, tl.where(counter == 0, tile_count, 0))
 

@@ -10,15 +10,35 @@ from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.sizes import cdiv
 from metashuffle_kernels.stages.gemm.grouped import Gemm
 from metashuffle_kernels.stages.gemm.handover import new_notes
-from metashuffle_kernels.stages.gemm.pipelined import l2
+from metashuffle_kernels.stages.gemm.pipelined import l2, relay
 from metashuffle_kernels.stages.gemm.pipelined.consumer import consume
 from metashuffle_kernels.stages.gemm.pipelined.producer import produce
 from metashuffle_kernels.stages.gemm.pipelined.ring import ROWS, Tile, new_ring
 from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
-from metashuffle_kernels.tuning.choice import Tiling
+from metashuffle_kernels.tuning.choice import Sorted, Tiling
 
 
-def pipelined_gemm(g: Gemm, tiling: Tiling, counter: int) -> Launch:
+def pipelined_gemms(up: Gemm, down: Gemm, choice: Sorted) -> list[Launch]:
+    """Two on one plan, of which the second reads what the first writes."""
+    if not choice.relay:
+        return [pipelined_gemm(up, choice.up, 1), pipelined_gemm(down, choice.down, 2)]
+    if choice.up.blocks > relay.MOST_LEADERS:
+        raise ValueError(
+            f"a relay has {relay.MOST_LEADERS} leaders at most, got {choice.up.blocks}"
+        )
+    leader = pipelined_gemm(up, choice.up, 1, leads=True)
+    follower = pipelined_gemm(down, choice.down, 2, leaders=choice.up.blocks)
+    # All else that it reads early is guarded by the relay.
+    early = (down.w, down.plan.tiles, down.plan.order, down.plan.weights)
+    return [
+        leader._replace(grid=(choice.up.blocks,)),
+        follower._replace(early=early, releases_early=True),
+    ]
+
+
+def pipelined_gemm(
+    g: Gemm, tiling: Tiling, counter: int, leads: bool = False, leaders: int = 0
+) -> Launch:
     """The weights must be regular, as `GemmShape` says. `counter` is this GEMM's in the plan."""
     n, k, w = tiling.block_n, tiling.block_k, g.w.data
     layout = gl.NVMMASharedLayout(
@@ -34,7 +54,7 @@ def pipelined_gemm(g: Gemm, tiling: Tiling, counter: int) -> Launch:
     shape = (n, k, tiling.stages, tiling.band, width, width - n, column_tiles)
     blocks = cdiv(n, g.w.SCALE_CHANNELS.value) if g.w.SCALE_INNER else 1
     copies = bool(g.access.GATHER or g.a.GROUP or g.w.SCALE_INNER)
-    tile = Tile(*constants(*shape, w.shape[1], w.itemsize, blocks, copies, counter))
+    tile = Tile(*constants(*shape, w.shape[1], w.itemsize, blocks, copies, counter, leads, leaders))
     held_lines = l2.lines_of(g.a, tiling.held_mib) if tiling.held_mib else None
     args = (g, a_map, tensor_map(w.flatten(0, 1), n), tile, held_lines)
     grid = (min(tiling.blocks, len(g.plan.tiles) * column_tiles),)
@@ -52,7 +72,7 @@ def _pipelined_gemm_kernel(
 ) -> None:
     gl.static_assert(g.plan.BLOCK_M <= 2 * ROWS)
     ring, notes = new_ring(tile, w_map), new_notes()
-    wait_for_previous(CHAINED)
+    wait_for_previous(CHAINED and not tile.LEADERS)
     release_next(CHAINED)
     if held_lines is not None:
         l2.hold(g.a, held_lines)
@@ -65,5 +85,9 @@ def _pipelined_gemm_kernel(
         worker_num_warps=[4, 4],
         worker_num_regs=[232, 40],
     )
+    if tile.LEADS:
+        relay.report(g.plan, gl.to_tensor(relay.ALL_TILES))
     if held_lines is not None:
         l2.let_go(g.a, held_lines)
+    if tile.LEADERS:
+        wait_for_previous(CHAINED)

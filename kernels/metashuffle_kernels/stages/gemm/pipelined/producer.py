@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from metashuffle_kernels.formats.tiles import stored_row, sum_scale_pointer
 from metashuffle_kernels.stages.gemm.gluon_names import copy_async, tma_load
 from metashuffle_kernels.stages.gemm.grouped import Gemm, source_rows
+from metashuffle_kernels.stages.gemm.pipelined import relay
 from metashuffle_kernels.stages.gemm.pipelined.notes import announce
 from metashuffle_kernels.stages.gemm.pipelined.ring import (
     ROWS,
@@ -18,7 +19,7 @@ from metashuffle_kernels.stages.gemm.pipelined.ring import (
     wait_until_free,
 )
 from metashuffle_kernels.stages.operands import row_pointers, row_scale_pointer
-from metashuffle_kernels.stages.route.plan import Work, load_work
+from metashuffle_kernels.stages.route.plan import Work, in_bands, load_work
 
 _BY_ROW = gl.constexpr(gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0]))  # of [64, 2]
 
@@ -34,18 +35,30 @@ def produce(
 ) -> None:
     at = Cursor(gl.to_tensor(0), gl.to_tensor(0))
     tile_count, claimed = gl.load(g.plan.counters), g.plan.counters + tile.COUNTER
-    item, nth = gl.program_id(0), gl.to_tensor(0)
+    item, nth, ready = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
     while item < tile_count * tile.COLUMN_TILES:
         work = load_work(g.plan, item, tile_count, tile.COLUMN_TILES, tile.BAND)
+        if tile.LEADERS:
+            needed = in_bands(item, tile_count, tile.COLUMN_TILES, tile.BAND)[0]
+            ready = relay.wait_for(g.plan, needed, ready, tile.LEADERS)
         announce(notes, nth, work)
-        at = _fill(g, ring, tile, (a_map, w_map), at, work)
+        at = _fill(g, ring, tile, (a_map, w_map), at, work, _progress(tile, item, tile_count))
         item = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
         nth += 1
     announce(notes, nth, Work(0, 0, 0, 0))  # a tile of no rows ends the consumers
 
 
 @gluon.jit
-def _fill(g: Gemm, ring: Ring, tile: Tile, maps: gl.tuple, at: Cursor, work: Work) -> Cursor:
+def _progress(tile: Tile, item: gl.tensor, tile_count: gl.tensor) -> gl.tensor:
+    """The tiles before this item's band, which a leader reports in its last two waves; or 0."""
+    late = item + 2 * gl.num_programs(0) >= tile_count * tile.COLUMN_TILES
+    return gl.where(late, item // (tile.BAND * tile.COLUMN_TILES) * tile.BAND, 0)
+
+
+@gluon.jit
+def _fill(
+    g: Gemm, ring: Ring, tile: Tile, maps: gl.tuple, at: Cursor, work: Work, progress: gl.tensor
+) -> Cursor:
     """All the stages of a tile. Returns the producer's place in the ring afterwards."""
     lane = gl.arange(0, ROWS, gl.SliceLayout(1, _BY_ROW))[:, None]
     lane += gl.arange(0, 2, gl.SliceLayout(0, _BY_ROW))[None, :] * ROWS
@@ -67,6 +80,9 @@ def _fill(g: Gemm, ring: Ring, tile: Tile, maps: gl.tuple, at: Cursor, work: Wor
                 _gather(g, ring.a.index(2 * at.stage + 1), lower, work.rows - ROWS, k)
         if tile.COPIES:
             async_copy.mbarrier_arrive(ring.full.index(at.stage), increment_count=False)
+        # Both consumers have freed this tile's first stage, and so have stored the tile before.
+        if tile.LEADS and (k == tile.STAGES * tile.K) & (progress > 0):
+            relay.report(g.plan, progress)
         at = advance(at, tile)
     return at
 

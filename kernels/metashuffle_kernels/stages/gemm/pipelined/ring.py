@@ -26,6 +26,8 @@ class Tile(NamedTuple):
     BLOCKS: gl.constexpr  # the weights' scale blocks across one panel
     COPIES: gl.constexpr  # each thread of the producer copies some of a stage, besides TMA
     COUNTER: gl.constexpr  # the plan's counter from which blocks claim tiles
+    LEADS: gl.constexpr  # in a `relay`
+    LEADERS: gl.constexpr  # the blocks that it follows there, if any
 
 
 class Ring(NamedTuple):
