@@ -26,7 +26,7 @@ from vllm_server import Server, late_compilations
 
 pytestmark = pytest.mark.gpu
 
-QWEN3 = Model("qwen3", hidden=2048, width=128, experts=16, top_k=4, layers=2)
+QWEN3 = Model("qwen3", hidden=2048, width=128, experts=16, top_k=4, layers=2, pinned_routes=True)
 # The precision, and further options. The last has none of vLLM's own LoRA kernels beside ours.
 SERVERS = {
     "bf16": ("bf16", ()),
@@ -116,10 +116,7 @@ def runs(tmp_path_factory, request):
 def compare(
     got: torch.Tensor, wanted: torch.Tensor, other: torch.Tensor
 ) -> tuple[logprobs.Agreement, float]:
-    """In units of the distance from `wanted` to `other`; and the largest difference, in nats.
-
-    The largest is that of a position where rounding flips a choice of experts.
-    """
+    """In units of the distance from `wanted` to `other`; and the largest difference, in nats."""
     high = wanted + (wanted - other) * (logprobs.HIGH - logprobs.LOW)
     return logprobs.agreement(got, wanted, wanted, high), (got - wanted).abs().max().item()
 
