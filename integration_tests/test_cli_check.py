@@ -262,3 +262,16 @@ def _moe_configs():
         fields = json.dumps(config.to_dict(), default=str)
         if re.search(r'"\w*(num_\w*|routed_)experts": ([2-9]|\d\d)', fields):
             yield kind, config
+
+
+@pytest.mark.parametrize(
+    ("options", "note"),
+    [
+        ("--tp 2", "may change the routed experts too"),
+        ("--tp 4 --ep 4 --all2all allgather_reducescatter", "may change the routed experts too"),
+        ("--tp 4 --ep 4 --all2all nixl_ep", "refused: nixl_ep sends rows without their adapters"),
+        ("--ep 3", "refused: vLLM cannot split their 128 over 3 ranks"),
+    ],
+)
+def test_it_says_whether_adapters_may_change_the_experts(options, note, tmp_path):
+    assert note in text(ask(QWEN3, tmp_path, f"--lora {options}"))

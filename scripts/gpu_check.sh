@@ -11,8 +11,11 @@
 #     vllm, sglang                            Llama 4 and Qwen3 servers on random weights
 #     twenty-vllm, twenty-sglang              twenty checkpoints, beside their dequantised experts
 #     formats-vllm                            4-bit servers: reloads, sleep and perplexity
+#     lora-vllm, lora-sglang                  adapters on the experts, beside merged weights
+#     overlap-vllm, overlap-sglang            all-to-all and overlap, over a stand-in for the wire
 #     deepep-vllm                             DeepEP itself, given two GPUs and the library
 #     bench                                   the layer beside its peers
+#     bench-lora, bench-batched               LoRA and the batched layout, beside vLLM's kernels
 #     long-{tuning,memcheck,vllm,sglang}      all the other GPU tests, one step after another
 #
 # It installs nothing. Most steps run side by side, which needs about 16 cores, 100 GB of memory
@@ -29,8 +32,8 @@ set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
 STEPS=(kernels-{small,large} sanitizer-{memcheck,racecheck} {model,speculation}-{vllm,sglang}
-    vllm sglang twenty-{vllm,sglang} {formats,deepep}-vllm bench
-    long-{tuning,memcheck,vllm,sglang})
+    vllm sglang twenty-{vllm,sglang} {formats,deepep}-vllm {lora,overlap}-{vllm,sglang}
+    bench bench-{lora,batched} long-{tuning,memcheck,vllm,sglang})
 SKIPPED=77
 # Tests with tensors of many gigabytes, and those that only compile, which need no GPU.
 LARGE="past_int32 or past_32_bits"
@@ -136,13 +139,23 @@ wait
 step twenty-vllm "$vllm_python" integration_tests/vllm_twenty.py results/twenty-vllm
 step twenty-sglang in_engine sglang integration_tests/test_sglang_twenty.py
 step formats-vllm in_engine vllm integration_tests/test_vllm_serve_formats.py
+for engine in vllm sglang; do
+    step lora-$engine in_engine $engine integration_tests/test_${engine}_serve_lora.py
+done
+step overlap-vllm in_engine vllm integration_tests/test_vllm_serve_overlap.py -k "not soak"
+step overlap-sglang in_engine sglang integration_tests/test_sglang_all_to_all.py -m gpu
 step deepep-vllm over_deepep
 step bench "$vllm_python" -m metashuffle_plugin.cli bench --out results/layer.json "${bench_options[@]}"
+for what in lora batched; do
+    step bench-$what in_engine vllm integration_tests/test_vllm_${what}_speed.py
+done
 step long-tuning python3 -m pytest -s kernels/tests/test_choices.py
 step long-memcheck python3 integration_tests/sanitize.py memcheck --all
 step long-vllm in_engine vllm integration_tests \
-    -k "not (test_serve_model or test_serve_speculation or test_vllm_serve_formats or deepep)"
-step long-sglang in_engine sglang integration_tests/test_sglang_*.py -k "not test_sglang_twenty"
+    -k "soak or not (test_serve_model or test_serve_speculation or test_vllm_serve_formats \
+        or deepep or serve_lora or serve_overlap or lora_speed or batched_speed)"
+step long-sglang in_engine sglang integration_tests/test_sglang_*.py \
+    -k "not (test_sglang_twenty or serve_lora)"
 
 printf '\nAfter %d s, with logs in results/:\n' $SECONDS
 sort -k 2 results/summary.txt

@@ -79,7 +79,7 @@ def _judge(kinds: list[ModelExperts], deployment: Deployment) -> Verdict:
         summary = f"Would be served on a Hopper GPU, by provider {provider}."
         found = Verdict(True, summary, shares[0], provider, ["Nothing ran: there is no GPU."])
     if deployment.lora:
-        found.notes.append("LoRA adapters that change the routed experts are refused.")
+        found.notes.append(verdict.lora_note(kinds[0], deployment))
     titles = [f"{kinds[0].model_type} in {engine.name}"] + ["Other layers"] * (len(shares) - 1)
     return replace(found, notes=[*map(_layer, titles, shares), *found.notes])
 

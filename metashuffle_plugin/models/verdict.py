@@ -46,6 +46,18 @@ def doubts(model: ModelExperts, engine: Engine) -> list[str]:
     return found
 
 
+def lora_note(model: ModelExperts, deployment: Deployment) -> str:
+    """Adapters that leave the routed experts alone work wherever the model is served."""
+    engine, _, ep, backend, _ = deployment
+    refused = "LoRA adapters that change the routed experts are refused:"
+    if backend in _ADAPTERS[engine].ALL_TO_ALL[1:]:
+        return f"{refused} {backend} sends rows without their adapters."
+    if model.experts % ep:
+        return f"{refused} {engine.name} cannot split their {model.experts} over {ep} ranks."
+    page = f"docs/{engine.name.lower()}.md"
+    return f"LoRA adapters may change the routed experts too, but for the options in {page}."
+
+
 def fix(kinds: list[ModelExperts], deployment: Deployment, device: torch.device) -> str | None:
     """The nearest setup that has neither a blocker nor a doubt, if there is one."""
     unquantized = [replace(kind, quantization=None) for kind in kinds]
