@@ -25,6 +25,7 @@ from tolerances import assert_exact
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import reference, tuning
+from metashuffle_kernels.binding.stand_ins import stand_in_call
 from metashuffle_kernels.paths import batched
 from metashuffle_kernels.paths.scratch import Scratch
 from metashuffle_kernels.problem import Batch, Call, Parameters, Spec, describe
@@ -265,7 +266,9 @@ def hopper_launches(scheme, dtype, slab, force=""):
     problem = describe(Spec(ms.Routing(1), dtype, force=force), parameters)
     x = torch.empty(8, slab, D, dtype=dtype, device="meta")
     call = Call(parameters, Batch(x, counts=x.new_empty(8, dtype=torch.int32)), x)
-    return batched.forward(problem, tuning.choose_batched(problem, Target(90, 132)), call)
+    return batched.forward(
+        problem, tuning.choose_batched(problem, Target(90, 132)), stand_in_call(call)
+    )
 
 
 @pytest.mark.parametrize(

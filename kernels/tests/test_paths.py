@@ -46,6 +46,7 @@ def test_a_forced_path_gives_the_result(precision, force):
         ("bf16", 1, "up.band=1"),
         ("bf16", 2, "up.band=2,spread=1"),
         ("fp16", 2, "up.band=8"),
+        ("fp8-static", 2, "up.band=2"),
         ("fp8-block", 4, "up.band=1,down.band=8"),
         ("fp8-block", 1, "up.band=8,down.band=1"),
     ],
@@ -64,7 +65,9 @@ def test_the_relay_changes_no_bit(precision, top_k, force):
             given["workspace"].fill_(255)
             graph.replay()
             assert torch.equal(out, plain(x, logits))
-        assert torch.equal(relayed(x, logits, out=x), out)
+        dropped = randn(tokens) > 1
+        in_place = relayed(x, logits, padding_mask=dropped, out=x)
+        assert torch.equal(in_place, out.masked_fill(dropped[:, None], 0))
 
 
 def on_hopper(force, precision="bf16", top_k=2):

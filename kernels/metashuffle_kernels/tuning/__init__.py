@@ -85,7 +85,7 @@ def choose(
     spread = spread and force.take("spread", rules.spreading_pays(up_shape, actual))
     if up.pipelined and problem.top_k > 1 and not spread:
         up = up._replace(held_mib=force.take("held_mib", rules.HELD_MIB))
-    relay = up.pipelined and force.take("relay", rules.relay_pays(actual, spread))
+    relay = up.pipelined and force.take("relay", rules.relay_pays(up_shape, actual, spread))
     force.check_used(path := "pipelined" if up.pipelined else "grouped")
     how = choose_shuffling(tokens, problem.global_experts, problem.experts, problem.top_k)
     return Sorted(path, how, block_m, up, down, spread, relay=relay)

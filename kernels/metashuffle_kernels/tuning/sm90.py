@@ -18,9 +18,9 @@ def spreading_pays(up: GemmShape, load: Load) -> bool:
     return load.rows >= 128 and up.parts * up.channels >= 3072
 
 
-def relay_pays(load: Load, spread: bool) -> bool:
-    """It saves part of a wave. Spread rows then need memory of their own, which many would fill."""
-    return not spread or load.rows <= 1024
+def relay_pays(up: GemmShape, load: Load, spread: bool) -> bool:
+    """It saves part of a wave. Spread rows then need memory of their own, so they must be few."""
+    return not spread or load.busy * load.rows * up.inner * up.item_bytes <= 128 << 20
 
 
 def gemv_keeps_up(problem: Problem, load: Load, sms: int) -> bool:

@@ -64,8 +64,8 @@ def _combine_kernel(
 
 @triton.jit
 def _clear_kernel(ids: tl.tensor, out: tl.tensor, D: tl.constexpr, CHAINED: tl.constexpr) -> None:
-    # The down GEMM has waited for the up GEMM, so nothing reads x, which `out` may be. It
-    # writes other rows than these, so only the end of the kernel has to follow it.
+    # `out` may be x, but only the GEMMs can still be running, and they neither read nor write
+    # these rows. So only the end of the kernel has to follow them.
     release_next(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     if tl.load(ids + token) < 0:
