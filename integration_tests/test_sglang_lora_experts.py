@@ -11,6 +11,7 @@ import sglang_stand_ins
 import torch
 from block_reference import assert_rows_match, quantizes_rows
 from checkpoints import Model
+from sglang.srt.layers.utils import PPMissingLayer
 from sglang.srt.model_executor.runner_utils.capture_mode import model_capture_mode
 from sglang_adapters import MAX_RANK, TARGETS, Adapter
 from sglang_blocks import Loaded
@@ -170,6 +171,16 @@ def test_an_adapter_that_the_pool_would_not_load_whole_is_refused(tmp_path):
         assert not manager.loras
     adapters.load(manager, FIRST)
     check(loaded, manager, [FIRST])
+
+
+def test_another_stages_experts_are_left_to_it_beside_a_vision_tower(tmp_path):
+    model = small(layers=2)
+    options = LORA | {"lora_target_modules": TARGETS}
+    module = Loaded.load(model, write_sglang_checkpoint(model, tmp_path), **options).module
+    module.model.layers[1] = PPMissingLayer()
+    tower = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(2))
+    module.vision_tower = torch.nn.ModuleDict({"layers": tower})
+    adapters.load(adapters.manager(module, 2), Adapter("both", model))
 
 
 def test_the_fix_for_too_few_targets_works(tmp_path):

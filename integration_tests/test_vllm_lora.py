@@ -72,16 +72,19 @@ def test_a_reload_takes_pefts_names_too(tmp_path):
     served.assert_right(MIXED)
 
 
-MIXED_FORMS = {"enable_mixed_moe_lora_format": True}
+MIXED_FORMS, SHARED = {"enable_mixed_moe_lora_format": True}, {"enable_moe_shared_loras": True}
+STACKS = ["experts.w1", "experts.w2", "experts.w3"]
 FORMS = {
     "shared-experts": (GLM, "2d", {}),
     "weight-on-input": (Model("llama4", top_k=1, experts=4), "2d", {}),
     "gpt-oss-bf16": (replace(GPT_OSS, precision="bf16"), "3d", {}),
     "gpt-oss-converted": (GPT_OSS, "3d", MIXED_FORMS),
     "3d-converted": (QWEN3, "3d", MIXED_FORMS),
-    "shared-factors": (QWEN3, "shared", {"enable_moe_shared_loras": True}),
+    "shared-factors": (QWEN3, "shared", SHARED),
     "own-rank": (QWEN3, "2d", {"max_lora_rank": 64, "max_expert_lora_rank": 12}),
     "targeted": (QWEN3, "2d", {"lora_target_modules": ["experts"]}),
+    "targeted-by-stack": (QWEN3, "shared", SHARED | {"lora_target_modules": STACKS}),
+    "targeted-by-expert": (QWEN3, "2d", {"lora_target_modules": ["experts.0.up_proj"]}),
     "fully-sharded-on-one-rank": (QWEN3, "2d", {"fully_sharded_loras": True}),
 }
 
@@ -220,6 +223,32 @@ DROPPED_BY_VLLM = {
 )
 def test_what_vllm_would_drop_is_refused(model, factors, message, tmp_path):
     assert_refused(serve(model, tmp_path), factors, message)
+
+
+def resized(model, form="2d", **sizes):
+    return OnExperts(replace(model, **sizes), 3, form).factors()
+
+
+GATE, UP, DOWN = OnExperts(QWEN3, 3).pairs()
+UNSHARED = dict(zip((f"{EXPERTS}.w{n}" for n in (1, 3, 2)), (GATE, UP, DOWN), strict=True))
+LOWER_RANK = {f"{EXPERTS}.1.up_proj": (UP[0][1, :4].clone(), UP[1][1, :, :4].clone())}
+SHAPES, LOW = "has factors of .* made for this model", {"max_expert_lora_rank": 4}
+MISSHAPEN = {
+    "narrow": (QWEN3, {}, resized(QWEN3, width=QWEN3.width // 2), SHAPES),
+    "wide": (QWEN3, {}, resized(QWEN3, width=QWEN3.width * 2), SHAPES),
+    "hidden-fused": (GPT_OSS, {}, resized(GPT_OSS, "3d", hidden=128), SHAPES),
+    "unequal-ranks": (QWEN3, {}, TWO_D | LOWER_RANK, SHAPES),
+    "unshared": (QWEN3, SHARED, UNSHARED, r"takes \[1, 8, .*drop --enable-moe-shared-loras"),
+    "rank": (QWEN3, LOW, TWO_D, "rank 8, .* 4; raise --max-expert-lora-rank"),
+    "rank-fused": (GPT_OSS, LOW, THREE_D, "rank 8, .* 4; raise --max-expert-lora-rank"),
+}
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "factors", "message"), MISSHAPEN.values(), ids=MISSHAPEN
+)
+def test_what_does_not_fit_the_slots_is_refused(model, options, factors, message, tmp_path):
+    assert_refused(serve(model, tmp_path, **options), factors, message)
 
 
 def test_another_stages_experts_are_left_to_it(tmp_path):

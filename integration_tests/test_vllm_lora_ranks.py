@@ -30,7 +30,12 @@ LAYOUTS = {
     "data": (QWEN3, DATA, "2d"),
     "data-and-expert-fp8": (FP8, DATA | EXPERT, "2d"),
 }
-CHECKS = ("reload_under_data_parallelism", "no_swaps_under_data_parallelism", "obstacles")
+CHECKS = (
+    "reload_under_data_parallelism",
+    "no_swaps_under_data_parallelism",
+    "ranks_refuse_alike",
+    "obstacles",
+)
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +116,31 @@ class Rank:
         served.manager.remove_all_adapters()
         for number in (4, 5, 6):
             served.manager.add_adapter(served.request(number, attention))
+        on_experts = served.request(1, {}).lora_path
+        # The slots may now differ between ranks, so not even a loaded adapter's may take experts.
+        with pytest.raises(ValueError, match=r"already swapped .* restart with a --max-loras"):
+            served.manager.add_adapter(LoRARequest("new", 6, on_experts, load_inplace=True))
+        served.manager.remove_all_adapters()
+        for number in (1, 2):
+            served.add(number)
+        self.assert_right(served)
+
+    def ranks_refuse_alike(self) -> None:
+        """Also the rank that holds none of the experts at fault."""
+        served = self.serve(QWEN3, DATA | EXPERT)
+        served.manager.remove_all_adapters()
+        whole = vllm_adapters.OnExperts(QWEN3, 3).factors()
+        narrow = vllm_adapters.OnExperts(replace(QWEN3, width=32), 3).factors()
+        first = [name for name in whole if ".experts.0." in name]
+        for number, factors, message in (
+            (3, {name: whole[name] for name in first}, "is missing"),
+            (4, whole | {name: narrow[name] for name in first}, "has factors of"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                served.manager.add_adapter(served.request(number, factors))
+        for number in (1, 2):
+            served.add(number)
+        self.assert_right(served)
 
     def obstacles(self) -> None:
         groups = {"use_grouped_topk": True, "num_expert_group": 2, "topk_group": 1}
@@ -137,6 +167,7 @@ if __name__ == "__main__":
     import vllm_cpu_ranks
     from vllm import distributed
     from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.lora.request import LoRARequest
     from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
     from vllm_adapted import LORA, Adapted, expert_lora_on_the_cpu
     from vllm_blocks import Loaded, bare_layer, engine_config

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from sglang.srt.arg_groups.model_override_base import resolved_view
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
-from sglang.srt.layers.utils import get_layer_id
+from sglang.srt.layers.utils import PPMissingLayer, get_layer_id
 from sglang.srt.lora.lora_config import get_normalized_target_modules
 from sglang.srt.lora.utils import get_stacked_multiply
 from sglang.srt.runtime_context import get_lora, get_parallel, get_server_args
@@ -106,8 +106,7 @@ def _check(manager: Any, reference: Any) -> None:
 
 
 def _adapter_refusal(manager: Any, adapter: Any) -> str | None:
-    slots = _slots(manager.base_model)
-    on_this_stage = {get_layer_id(name) for name, _ in manager.base_model.named_parameters()}
+    slots, on_this_stage = _slots(manager.base_model), _on_this_stage(manager.base_model)
     for layer, tensors in _routed(adapter).items():
         changes = f"it changes routed experts ({next(iter(tensors))})"
         if manager.metashuffle_obstacle:
@@ -159,6 +158,13 @@ def _routed(adapter: Any) -> dict[int, dict[str, torch.Tensor]]:
 def _slots(model: torch.nn.Module) -> dict[int, Slots]:
     modules = model.named_modules()
     return {get_layer_id(name): module for name, module in modules if isinstance(module, Slots)}
+
+
+def _on_this_stage(model: torch.nn.Module) -> set[int]:
+    """The layers' numbers. A vision tower may have its own under those of other stages."""
+    missing = (name for name, module in model.named_modules() if isinstance(module, PPMissingLayer))
+    elsewhere = {get_layer_id(f"{name}.") for name in missing}
+    return {get_layer_id(name) for name, _ in model.named_parameters()} - elsewhere
 
 
 def _refusal(adapter: str, reason: str) -> UnsupportedError:

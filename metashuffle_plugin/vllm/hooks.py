@@ -109,12 +109,16 @@ def _mend_wrapped_layers(wrap: Any, manager: Any) -> None:
 
 def _check_adapter(load: Any, manager: Any, request: Any) -> Any:
     """Every adapter is read here, before it takes the place of another."""
-    adapter = load(manager, request)
     modules = manager._adapter_manager.model.named_modules()
-    if ours := {name: module for name, module in modules if _is_our_runner(module)}:
-        from metashuffle_plugin.vllm.lora_loading import check_adapter
+    if not (ours := {name: module for name, module in modules if _is_our_runner(module)}):
+        return load(manager, request)
 
-        check_adapter(request.lora_name, adapter, manager._adapter_manager, ours)
+    from metashuffle_plugin.vllm.lora_loading import check_adapter
+
+    # Ranks that read only their own experts would reach different verdicts, and so different slots.
+    manager._adapter_manager.moe_ep_load_spec = None
+    adapter = load(manager, request)
+    check_adapter(request.lora_name, adapter, manager._adapter_manager, ours)
     return adapter
 
 

@@ -1,6 +1,7 @@
 """Which of our layers take LoRA adapters. vLLM wraps those, and adapts only around the others."""
 
 import pkgutil
+import re
 
 from vllm.config import LoRAConfig, get_current_vllm_config
 from vllm.lora.utils import is_in_target_modules
@@ -19,7 +20,7 @@ def is_on() -> bool:
 def obstacle(layer: RoutedExperts) -> str | None:
     """Why a layer that was just built takes no adapters, with the fix, or None if it does."""
     lora = get_current_vllm_config().lora_config
-    if not is_in_target_modules(layer.layer_name, lora.target_modules):
+    if not _is_targeted(layer, lora):
         return f"--lora-target-modules leaves them out; add {leaf(layer.layer_name)} to it"
     return _in_the_options(layer, lora) or _in_the_ranks(layer) or _in_the_engine(layer)
 
@@ -27,7 +28,7 @@ def obstacle(layer: RoutedExperts) -> str | None:
 def refusal(layer: RoutedExperts) -> str | None:
     """Why a layer that can take no adapters cannot stay without them, or None."""
     lora = get_current_vllm_config().lora_config
-    if lora is None or not is_in_target_modules(layer.layer_name, lora.target_modules):
+    if lora is None or not _is_targeted(layer, lora):
         return None
     if (reason := obstacle(layer)) is None:
         return None
@@ -41,6 +42,13 @@ def refusal(layer: RoutedExperts) -> str | None:
 
 def leaf(name: str) -> str:
     return name.rpartition(".")[2]
+
+
+def _is_targeted(layer: RoutedExperts, lora: LoRAConfig) -> bool:
+    """vLLM also wraps a layer if a target names one of the modules that it packs into it."""
+    packed = r"experts\.w[123]" if lora.enable_moe_shared_loras else r"experts\.\d+\.\w+"
+    children = [name for name in lora.target_modules or () if re.fullmatch(packed, name)]
+    return is_in_target_modules(layer.layer_name, lora.target_modules, {"experts": children})
 
 
 def _in_the_options(layer: RoutedExperts, lora: LoRAConfig) -> str | None:

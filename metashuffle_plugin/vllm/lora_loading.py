@@ -12,6 +12,8 @@ from metashuffle_plugin.hosts.fallback import UnsupportedError
 from metashuffle_plugin.hosts.lora import is_in_routed_experts
 from metashuffle_plugin.vllm.lora import leaf
 
+_UNSHARED = ", or name each expert's factors by its number and drop --enable-moe-shared-loras"
+
 
 def check_adapter(
     name: str, adapter: LoRAModel, manager: LoRAModelManager, runners: dict[str, Any]
@@ -20,6 +22,7 @@ def check_adapter(
     reason = (
         _incomplete(adapter, manager)
         or _unused(adapter, manager, runners)
+        or _misshapen(adapter, manager)
         or _out_of_step(adapter, manager)
     )
     if reason:
@@ -28,7 +31,7 @@ def check_adapter(
 
 def _incomplete(adapter: LoRAModel, manager: LoRAModelManager) -> str | None:
     """vLLM skips some of these, and fails on others once it has evicted another adapter."""
-    for parts in _parts_by_layer(adapter, manager):
+    for _, parts in _parts_by_layer(adapter, manager):
         missing = [name for name, factors in parts.items() if factors is None]
         if 0 < len(missing) < len(parts):
             return (
@@ -40,7 +43,7 @@ def _incomplete(adapter: LoRAModel, manager: LoRAModelManager) -> str | None:
 
 def _unused(adapter: LoRAModel, manager: LoRAModelManager, runners: dict[str, Any]) -> str | None:
     """The layers' last names decide what is in the experts, since adapters differ in prefixes."""
-    used = {id(each) for parts in _parts_by_layer(adapter, manager) for each in parts.values()}
+    used = {id(each) for _, parts in _parts_by_layer(adapter, manager) for each in parts.values()}
     leaves = {leaf(name.removesuffix(".base_layer")) for name in runners}
     unused = [
         name
@@ -62,16 +65,69 @@ def _unused(adapter: LoRAModel, manager: LoRAModelManager, runners: dict[str, An
     return None
 
 
+def _misshapen(adapter: LoRAModel, manager: LoRAModelManager) -> str | None:
+    """vLLM pads small factors, shares the first of a stack, and fails late on large ones."""
+    projections = 2 if manager._is_non_gated_moe else 3
+    for layer, parts in _parts_by_layer(adapter, manager):
+        fused = next(iter(parts)).endswith(".base_layer")
+        ranks: dict[int, int] = {}  # All experts have the same for one projection.
+        for place, (name, factors) in enumerate(parts.items()):
+            if factors is None:
+                continue
+            a, b = (list(getattr(each, "shape", ())) for each in (factors.lora_a, factors.lora_b))
+            rank = b[-1] // (layer.global_num_experts if fused else 1) if b else factors.rank
+            rank = ranks.setdefault(place % projections, rank)
+            wanted = _shapes(layer, rank, fused=fused, down=place % projections == 1)
+            if (a, b) != wanted:
+                shared = layer.enable_moe_shared_loras and not fused
+                return (
+                    f"{name!r} has factors of {a} and {b}, and the layer takes {wanted[0]} and "
+                    f"{wanted[1]}; use an adapter made for this model"
+                ) + (_UNSHARED if shared else "")
+            if rank > layer.expert_lora_slot_rank:
+                option = "expert-lora" if manager.lora_config.max_expert_lora_rank else "lora"
+                return (
+                    f"{name!r} has rank {rank}, and the experts' slots have "
+                    f"{layer.expert_lora_slot_rank}; raise --max-{option}-rank"
+                )
+    return None
+
+
+def _shapes(
+    layer: FusedMoEWithLoRA, rank: int, *, fused: bool, down: bool
+) -> tuple[list[int], list[int]]:
+    """Of one module's A and B in an adapter, which is neither padded nor split over ranks."""
+    config, experts = layer.moe_config, layer.global_num_experts
+    hidden = config.hidden_dim_unpadded
+    width = config.intermediate_size_per_partition_unpadded * config.tp_size
+    inner, rows = (width, hidden) if down else (hidden, width)
+    if fused:
+        halves = 2 if config.is_act_and_mul and not down else 1
+        return [experts * rank, inner], [halves * rows, experts * rank]
+    if layer.enable_moe_shared_loras:
+        return [experts if down else 1, rank, inner], [1 if down else experts, rows, rank]
+    return [rank, inner], [rows, rank]
+
+
 def _out_of_step(adapter: LoRAModel, manager: LoRAModelManager) -> str | None:
     """Rows name their adapter by its slot, and data-parallel ranks each evict by themselves."""
     layers = {name: layer for name, layer in _layers(manager) if layer.moe_config.dp_size > 1}
     others = [other for other in manager.list_adapters().values() if other.id != adapter.id]
-    if not layers or len(others) < manager.lora_slots:
+    # After a swap the ranks' slots may differ, until all are empty again.
+    swapped = getattr(manager, "metashuffle_swapped", False) and bool(manager.list_adapters())
+    manager.metashuffle_swapped = swapped
+    if not layers or (len(others) < manager.lora_slots and not swapped):
         return None
-    new = (factors for parts in _parts_by_layer(adapter, manager) for factors in parts.values())
+    new = (factors for _, parts in _parts_by_layer(adapter, manager) for factors in parts.values())
     held = (manager._get_lora_layer_weights(other, name) for other in others for name in layers)
     if not any(new) and not any(held):
+        manager.metashuffle_swapped = True
         return None
+    if swapped:
+        return (
+            "it changes routed experts, and the data-parallel ranks have already swapped other "
+            "adapters, each by itself; restart with a --max-loras that holds every adapter loaded"
+        )
     return (
         "under data parallelism vLLM cannot swap adapters once one of them changes routed experts, "
         f"and all {manager.lora_slots} slots are taken; raise --max-loras"
@@ -82,14 +138,16 @@ def _layers(manager: LoRAModelManager) -> Iterator[tuple[str, FusedMoEWithLoRA]]
     return ((name, m) for name, m in manager.modules.items() if isinstance(m, FusedMoEWithLoRA))
 
 
-def _parts_by_layer(adapter: LoRAModel, manager: LoRAModelManager) -> Iterator[dict[str, Any]]:
-    """The modules that vLLM looks for on this rank, each with the adapter's factors or None."""
+def _parts_by_layer(
+    adapter: LoRAModel, manager: LoRAModelManager
+) -> Iterator[tuple[FusedMoEWithLoRA, dict[str, Any]]]:
+    """The modules that vLLM looks for on any rank, each with the adapter's factors or None."""
     converted = manager.lora_config.enable_mixed_moe_lora_format and adapter.is_3d_lora_weight
     for name, layer in _layers(manager):
         fused, forms = isinstance(layer, FusedMoE3DWithLoRA), []
         if not fused and name in manager.packed_modules:
-            forms.append(manager._restrict_to_local_experts(name, manager.packed_modules[name]))
+            forms.append(manager.packed_modules[name])
         if fused or converted:
             forms.append([f"{name}.base_layer", name])  # PEFT's gate and up, and its down.
         for parts in forms:
-            yield {part: manager._get_lora_layer_weights(adapter, part) for part in parts}
+            yield layer, {part: manager._get_lora_layer_weights(adapter, part) for part in parts}
