@@ -44,15 +44,7 @@ def logs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     for model in (QWEN3, FP8, replace(FP8, seed=1), GPT_OSS):
         write_checkpoint(model, checkpoint(folder, model))
-    environment = os.environ | {
-        "VLLM_TARGET_DEVICE": "cpu",
-        "CUDA_VISIBLE_DEVICES": "",
-        "TRITON_INTERPRET": "1",
-        "METASHUFFLE_PROVIDER": "torch",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-    }
-    return two_ranks.run(__file__, folder, environment, timeout=400)
+    return two_ranks.run(__file__, folder, os.environ | two_ranks.VLLM_ON_CPU, timeout=400)
 
 
 @pytest.mark.parametrize("check", [*LAYOUTS, *CHECKS])
@@ -70,13 +62,7 @@ class Rank:
         self.folder, self.rank = folder, rank
 
     def configure(self, model: Model, options: dict):
-        if "data_parallel_size" in options:
-            options = options | {"data_parallel_rank": self.rank}
-        config = engine_config(checkpoint(self.folder, model), **LORA | options)
-        distributed.destroy_model_parallel()
-        with set_current_vllm_config(config):
-            distributed.initialize_model_parallel(config.parallel_config.tensor_parallel_size, 1)
-        return config
+        return vllm_cpu_ranks.configure(checkpoint(self.folder, model), self.rank, LORA | options)
 
     def serve(self, model: Model, options: dict, form: str = "2d"):
         """With two adapters, which a server would load on all ranks."""
@@ -165,19 +151,14 @@ if __name__ == "__main__":
 
     import vllm_adapters
     import vllm_cpu_ranks
-    from vllm import distributed
-    from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.lora.request import LoRARequest
     from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
     from vllm_adapted import LORA, Adapted, expert_lora_on_the_cpu
-    from vllm_blocks import Loaded, bare_layer, engine_config
+    from vllm_blocks import Loaded, bare_layer
 
     this = Rank(Path(sys.argv[1]), int(sys.argv[2]))
     vllm_cpu_ranks.add_collectives()
-    torch.compiler.set_stance("force_eager")  # vLLM compiles some helpers, which takes long.
-    with set_current_vllm_config(VllmConfig()):
-        store = f"file://{this.folder}/store"
-        distributed.init_distributed_environment(2, this.rank, store, this.rank, "gloo")
+    vllm_cpu_ranks.join(this.folder, this.rank)
     with expert_lora_on_the_cpu():
         for name, (model, options, form) in LAYOUTS.items():
             this.assert_right(this.serve(model, options, form), form)

@@ -78,15 +78,7 @@ def logs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     for model in {QWEN3, *BALANCED, *(layout.model for layout in LAYOUTS.values())}:
         write_checkpoint(model, checkpoint(folder, model))
-    environment = os.environ | {
-        "VLLM_TARGET_DEVICE": "cpu",
-        "CUDA_VISIBLE_DEVICES": "",
-        "TRITON_INTERPRET": "1",
-        "METASHUFFLE_PROVIDER": "torch",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-    }
-    return two_ranks.run(__file__, folder, environment, timeout=400)
+    return two_ranks.run(__file__, folder, os.environ | two_ranks.VLLM_ON_CPU, timeout=400)
 
 
 @pytest.mark.parametrize("check", [*LAYOUTS, *CHECKS])
@@ -104,13 +96,7 @@ class Rank:
         self.folder, self.rank = folder, rank
 
     def configure(self, model: Model, options: dict):
-        if "data_parallel_size" in options:
-            options = options | {"data_parallel_rank": self.rank}
-        config = engine_config(checkpoint(self.folder, model), **options)
-        distributed.destroy_model_parallel()
-        with set_current_vllm_config(config):
-            distributed.initialize_model_parallel(config.parallel_config.tensor_parallel_size, 1)
-        return config
+        return vllm_cpu_ranks.configure(checkpoint(self.folder, model), self.rank, options)
 
     def layout(self, layout: Layout) -> None:
         loaded = Loaded.load(layout.model, self.configure(layout.model, layout.options))
@@ -197,18 +183,13 @@ if __name__ == "__main__":
     import vllm_cpu_ranks
     import vllm_exact
     from block_reference import assert_block_matches
-    from vllm import distributed
-    from vllm.config import VllmConfig, set_current_vllm_config
-    from vllm_blocks import Loaded, bare_layer, engine_config
+    from vllm_blocks import Loaded, bare_layer
     from vllm_layers import Layer
 
     this = Rank(Path(sys.argv[1]), int(sys.argv[2]))
     vllm_cpu_ranks.add_collectives()
     vllm_cpu_ranks.allow_moe_wna16()
-    torch.compiler.set_stance("force_eager")  # vLLM compiles some helpers, which takes long.
-    with set_current_vllm_config(VllmConfig()):
-        store = f"file://{this.folder}/store"
-        distributed.init_distributed_environment(2, this.rank, store, this.rank, "gloo")
+    vllm_cpu_ranks.join(this.folder, this.rank)
     for name, layout in LAYOUTS.items():
         this.layout(layout)
         print(f"passed: {name}", flush=True)

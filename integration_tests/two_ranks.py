@@ -6,6 +6,15 @@ import sys
 import time
 from pathlib import Path
 
+VLLM_ON_CPU = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "TRITON_INTERPRET": "1",
+    "METASHUFFLE_PROVIDER": "torch",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+}
+
 
 def run(script: str, folder: Path, environment: dict[str, str], timeout: float) -> list[str]:
     """Each rank gets `folder` and its number as arguments. Returns both ranks' output."""

@@ -1,13 +1,33 @@
-"""The steps of data parallelism and load balancing that vLLM implements for GPUs only."""
+"""Two vLLM ranks on the CPU: their groups, and the steps that vLLM implements for GPUs only."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from vllm import distributed
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.distributed.eplb.eplb_communicator import create_eplb_communicator
 from vllm.distributed.eplb.rebalance_execute import rearrange_expert_weights_inplace
 from vllm.platforms.interface import DeviceCapability
+from vllm_blocks import engine_config
+
+
+def join(folder: Path, rank: int) -> None:
+    torch.compiler.set_stance("force_eager")  # vLLM compiles some helpers, which takes long.
+    with set_current_vllm_config(VllmConfig()):
+        distributed.init_distributed_environment(2, rank, f"file://{folder}/store", rank, "gloo")
+
+
+def configure(checkpoint: Path, rank: int, options: dict) -> VllmConfig:
+    """This rank's config under vLLM's `options`, with the groups that it asks for."""
+    if "data_parallel_size" in options:
+        options = options | {"data_parallel_rank": rank}
+    config = engine_config(checkpoint, **options)
+    distributed.destroy_model_parallel()
+    with set_current_vllm_config(config):
+        distributed.initialize_model_parallel(config.parallel_config.tensor_parallel_size, 1)
+    return config
 
 
 def add_collectives() -> None:

@@ -85,6 +85,12 @@ def random_4bit(experts, hidden, width, scheme, gated=True, biased=False):
     return ms.ExpertWeights.from_4bit(format, **tensors)
 
 
+def random_in(scheme, experts, hidden, width, **options):
+    """For a scheme of `random_4bit`, or a precision of `random_weights`."""
+    make = random_4bit if scheme.startswith(("mxfp4", "nvfp4", "int4")) else random_weights
+    return make(experts, hidden, width, scheme, **options)
+
+
 def random_adapters(slots, experts, rank, hidden, width, dtype=torch.bfloat16):
     """They change a projection by about half of its size."""
     up, down = [(rank, hidden), (width, rank)], [(rank, width), (hidden, rank)]

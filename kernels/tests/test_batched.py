@@ -17,8 +17,7 @@ from cases import (
     make_layer,
     on_gpu,
     randn,
-    random_4bit,
-    random_weights,
+    random_in,
     reference_experts,
 )
 from tolerances import assert_exact
@@ -43,8 +42,7 @@ every_provider = pytest.mark.parametrize("provider", ["triton", "torch"])
 
 
 def weights_in(scheme, experts=None, hidden=D, width=F, **options):
-    make = random_4bit if scheme.startswith(("mxfp4", "nvfp4", "int4")) else random_weights
-    return make(experts or len(COUNTS), hidden, width, scheme, **options)
+    return random_in(scheme, experts or len(COUNTS), hidden, width, **options)
 
 
 def layer_of(weights, precision="bf16", provider="triton", routing=TOP2, **options):

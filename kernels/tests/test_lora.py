@@ -19,6 +19,7 @@ from cases import (
     randn,
     random_4bit,
     random_adapters,
+    random_in,
     random_weights,
     reference_experts,
     reference_routes,
@@ -33,10 +34,6 @@ from metashuffle_kernels.problem import Parameters, Spec
 from metashuffle_kernels.weights import format_of, projections
 
 TOP2 = ms.Routing(2, renormalize=True)
-
-
-def weights_in(scheme, *sizes, **options):
-    return (random_4bit if "4" in scheme[:5] else random_weights)(*sizes, scheme, **options)
 
 
 def merged(weights, adapters, slot):
@@ -101,7 +98,7 @@ ON_HOPPER = [
     [*((s, path) for s in PORTABLE for path in ("few_tokens", "grouped")), *on_gpu(*ON_HOPPER)],
 )
 def test_each_token_gets_its_merged_weights_and_the_others_keep_their_bits(scheme, path):
-    weights = weights_in(scheme, 4, 256, 160, biased=scheme in ("fp16", "mxfp4"))
+    weights = random_in(scheme, 4, 256, 160, biased=scheme in ("fp16", "mxfp4"))
     tokens = 3 if path == "few_tokens" else 21 if DEVICE == "cpu" else 333
     adapters = random_adapters(3, 4, 16, 256, 160, dtype_of(scheme))
     check(scheme, weights, adapters, tokens, force=f"path={path}")
@@ -115,7 +112,7 @@ def test_each_token_gets_its_merged_weights_and_the_others_keep_their_bits(schem
 def test_large_batches_and_ranks(scheme, rank, tokens):
     adapters = random_adapters(9, 16, rank, 1024, 384, dtype_of(scheme))
     options = {"fp8_activations": scheme == "mxfp4"}
-    check(scheme, weights_in(scheme, 16, 1024, 384), adapters, tokens, ms.Routing(4), **options)
+    check(scheme, random_in(scheme, 16, 1024, 384), adapters, tokens, ms.Routing(4), **options)
 
 
 @pytest.mark.parametrize("path", ["few_tokens", "grouped", *on_gpu("pipelined")])
