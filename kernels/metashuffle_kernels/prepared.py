@@ -43,6 +43,7 @@ from metashuffle_kernels.weights import ExpertWeights
 _OVERLAP_TOKENS = 512
 
 _BESIDE_WORKSPACE = ("out", *Batch._fields, *Parameters._fields[2:4])
+_ROW_MAJOR = torch.contiguous_format
 
 Buffer = torch.Tensor | None
 
@@ -116,7 +117,7 @@ class Prepared:
         else:
             needed, serve = known
         if out is None:
-            out = batch.x.new_empty(batch.x.shape, dtype=self._out_dtype)
+            out = torch.empty_like(batch.x, dtype=self._out_dtype, memory_format=_ROW_MAJOR)
         else:
             _check_apart(out, batch.x)
         call = Call(parameters, batch, out, workspace)

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from cases import (
     assert_rows_close,
     dtype_of,
     make_layer,
+    poisoned,
     randn,
     random_4bit,
     random_weights,
@@ -21,7 +23,7 @@ from cases import (
 
 import metashuffle_kernels as ms
 from metashuffle_kernels import paths, recent, tuning
-from metashuffle_kernels.binding import chain, driver, stand_ins
+from metashuffle_kernels.binding import chain, driver, graphs, stand_ins
 from metashuffle_kernels.paths import batched
 from metashuffle_kernels.prepared import as_batched
 from metashuffle_kernels.problem import Batch, Call, Parameters, Spec, describe
@@ -168,6 +170,63 @@ def test_threads_share_a_chain_on_streams_of_their_own():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(serve, range(4)))
+
+
+@pytest.fixture
+def as_graphs(monkeypatch):
+    """For each start of a chain, whether a graph served it."""
+    served, start = [], graphs.Graphs.start
+    monkeypatch.setattr(graphs.Graphs, "start", lambda *a: served.append(start(*a)) or served[-1])
+    return served
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["bf16", "fp8-block"])
+def test_queued_calls_keep_their_own_tensors_and_sizes(scheme, as_graphs):
+    """All share one graph, and the GPU starts the first only after the host has made the last."""
+    layers = [make_layer(weights_in(scheme), ms.Routing(2), scheme, 600) for _ in range(3)]
+    calls = [
+        partial(layers[n % 3], *(randn(600 - n, size, dtype=torch.bfloat16) for size in (256, 8)))
+        for n in range(60)
+    ]
+    with through_triton():
+        wanted = [call() for call in calls]
+    outs = [call().fill_(torch.nan) for call in calls]
+    torch.cuda._sleep(1 << 30)
+    (awake := torch.cuda.Event()).record()
+    for call, out in zip(calls, outs, strict=True):
+        call(out=out)
+    assert not awake.query()
+    assert all(map(torch.equal, outs, wanted))
+    assert as_graphs == [True] * 120
+
+
+@pytest.mark.gpu
+def test_a_first_eager_call_leaves_another_streams_capture_whole(as_graphs):
+    layer = make_layer(weights_in("bf16"), ms.Routing(2), "bf16", 600)
+    x, logits = (randn(300, n, dtype=torch.bfloat16) for n in (256, 8))
+    want, eager, graph = layer(x, logits), poisoned(layer, x), torch.cuda.CUDAGraph()
+    other = torch.cuda.Stream(priority=-1)
+    with torch.cuda.graph(graph):
+        captured = layer(x, logits)
+        with torch.cuda.stream(other):
+            layer(x, logits, **eager)
+    graph.replay()
+    torch.cuda.synchronize()
+    assert torch.equal(captured, want)
+    assert torch.equal(eager["out"], want)
+    assert as_graphs == [True, False, True]
+
+
+@pytest.mark.gpu
+def test_a_green_contexts_stream_gets_no_graph(as_graphs):
+    layer = make_layer(weights_in("bf16"), ms.Routing(2), "bf16", 600)
+    x, logits = (randn(600, n, dtype=torch.bfloat16) for n in (256, 8))
+    want, share = layer(x, logits), torch.cuda.GreenContext.create(num_sms=16, device_id=0)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(share.Stream()):
+        assert torch.equal(layer(x, logits), want)
+    assert as_graphs == [True, False]
 
 
 @pytest.mark.gpu

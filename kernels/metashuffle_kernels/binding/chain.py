@@ -5,22 +5,31 @@ import struct
 import threading
 from collections.abc import Sequence
 from ctypes import byref, c_uint64, c_void_p
+from typing import NamedTuple
 
 import torch
 from triton.compiler import CompiledKernel
 
 from metashuffle_kernels.binding import driver
 from metashuffle_kernels.binding.arguments import Parameter, parameters_of
+from metashuffle_kernels.binding.graphs import Graphs
 from metashuffle_kernels.binding.stand_ins import SCRATCH, Place, place_of
 from metashuffle_kernels.stages.launch import Launch
 
 
-class BoundChain:
-    """`launches` are on stand-ins, and their `kernels` have been loaded in `context`."""
+class Loaded(NamedTuple):
+    """What the chains share that differ only in their sizes."""
 
-    def __init__(
-        self, launches: Sequence[Launch], kernels: Sequence[CompiledKernel], context: c_void_p
-    ) -> None:
+    kernels: Sequence[CompiledKernel]
+    context: c_void_p
+    graphs: Graphs
+
+
+class BoundChain:
+    """`launches` are on stand-ins."""
+
+    def __init__(self, launches: Sequence[Launch], loaded: Loaded) -> None:
+        kernels, self._context, self._graphs = loaded
         lists = [parameters_of(*pair) for pair in zip(launches, kernels, strict=True)]
         values = [parameter.value for parameters in lists for parameter in parameters]
         # Each view and each integer has a word, however many kernels take it. Views come first.
@@ -48,12 +57,13 @@ class BoundChain:
             )
             return ctypes.addressof(tensor_map.words)
 
-        self._steps = []
+        self._steps, self._nodes = [], []
         for launch, kernel, parameters in zip(launches, kernels, lists, strict=True):
             config = driver.launch_config(launch.grid, kernel.metadata)
             pointers = (c_void_p * len(parameters))(*map(store, parameters))
             self._steps.append((config, (byref(config), c_void_p(kernel.function), pointers, None)))
-        self._context, self._popped, self._lock = context, byref(c_void_p()), threading.Lock()
+            self._nodes.append(byref(driver.kernel_node(kernel.function, config, pointers)))
+        self._popped, self._lock = byref(c_void_p()), threading.Lock()
 
     def start(self, addresses: Sequence[int], stream: int) -> None:
         """The driver has copied the parameters when this returns, also into a graph."""
@@ -64,6 +74,8 @@ class BoundChain:
                 self._fill(self._words, 0, *[addresses[n] + offset for n, offset in self._places])
                 for tensor_map, (n, offset) in self._maps:
                     tensor_map.point_at(addresses[n] + offset)
+                if self._graphs.start(self._nodes, stream):
+                    return
                 for config, arguments in self._steps:
                     config.stream = stream
                     if status := cuda.cuLaunchKernelEx(*arguments):

@@ -1,6 +1,8 @@
 """What we need of the CUDA driver's API, by the declarations in cuda.h."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ _INVALID_VALUE = 1
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType, by size
 _L2_PROMOTION_128B = 2
+_RELAXED = 2  # a CUstreamCaptureMode
 
 
 class _Attribute(ctypes.Structure):
@@ -20,6 +23,13 @@ class LaunchConfig(ctypes.Structure):
     _fields_ = (
         *(("grid", c_uint * 3), ("block", c_uint * 3), ("shared_bytes", c_uint)),
         *(("stream", c_void_p), ("attributes", c_void_p), ("attribute_count", c_uint)),
+    )
+
+
+class KernelNode(ctypes.Structure):
+    _fields_ = (
+        *(("function", c_void_p), ("grid", c_uint * 3), ("block", c_uint * 3)),
+        *(("shared_bytes", c_uint), ("parameters", c_void_p), ("unused", c_void_p * 3)),
     )
 
 
@@ -48,15 +58,40 @@ def check(status: int, what: str) -> None:
         raise RuntimeError(f"CUDA error {status} in {what}: {(text.value or b'').decode()}")
 
 
+def call(function: str, *arguments: object) -> None:
+    check(getattr(library(), function)(*arguments), function)
+
+
 def current_context() -> c_void_p:
-    check(library().cuCtxGetCurrent(byref(context := c_void_p())), "cuCtxGetCurrent")
+    call("cuCtxGetCurrent", byref(context := c_void_p()))
     return context
+
+
+@contextmanager
+def beside_captures() -> Iterator[None]:
+    """Permits calls that would otherwise spoil the capture of any stream, on any thread."""
+    call("cuThreadExchangeStreamCaptureMode", byref(mode := c_int(_RELAXED)))
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
 
 def launch_config(grid: tuple[int, ...], compiled: Any) -> LaunchConfig:
     """`compiled` is a Triton kernel's metadata."""
     sizes = ((*grid, 1, 1)[:3], (32 * compiled.num_warps, 1, 1), compiled.shared)
     return LaunchConfig(*sizes, None, ctypes.addressof(_CHAINED), compiled.launch_pdl)
+
+
+def kernel_node(function: int, config: LaunchConfig, parameters: ctypes.Array[Any]) -> KernelNode:
+    """The same launch, for a graph. It points at `parameters`, which the caller must keep."""
+    sizes = (config.grid, config.block, config.shared_bytes)
+    return KernelNode(function, *sizes, ctypes.addressof(parameters))
+
+
+def edge(chained: bool) -> ctypes.Array[Any]:
+    """A CUgraphEdgeData: its two ports and its type, where 1 is programmatic, and padding."""
+    return (ctypes.c_ubyte * 8)(chained, 0, chained)
 
 
 @cache
@@ -110,5 +145,5 @@ class TensorMap:
 
 @cache
 def _version() -> int:
-    check(library().cuDriverGetVersion(byref(version := c_int())), "cuDriverGetVersion")
+    call("cuDriverGetVersion", byref(version := c_int()))
     return version.value

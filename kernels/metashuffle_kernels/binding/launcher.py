@@ -12,7 +12,8 @@ from triton.compiler import CompiledKernel
 
 from metashuffle_kernels.binding import driver, stand_ins
 from metashuffle_kernels.binding.arguments import follows_convention
-from metashuffle_kernels.binding.chain import BoundChain
+from metashuffle_kernels.binding.chain import BoundChain, Loaded
+from metashuffle_kernels.binding.graphs import Graphs
 from metashuffle_kernels.problem import Batch, Call, forms
 from metashuffle_kernels.recent import remember
 from metashuffle_kernels.stages import launch
@@ -29,7 +30,7 @@ class Launcher:
     ) -> None:
         self._device, self._chained, self._launches = device, chained, launches
         self._starts: dict[Hashable, Callable[[Call], None]] = {}
-        self._kernels: dict[Hashable, list[CompiledKernel]] = {}
+        self._loaded: dict[Hashable, Loaded] = {}
         self._context: c_void_p | None = None
 
     def admit(self, launches: Sequence[Launch]) -> None:
@@ -73,12 +74,13 @@ class Launcher:
         # Triton specialises on nothing else: not on T or M, and inputs reach it in one layout.
         # With K = 1, a mask adds a launch.
         variant = (bucket(len(batch.x)), batch.kind, batch.padding_mask is None)
-        if not (kernels := self._kernels.get(variant)):
+        if (loaded := self._loaded.get(variant)) is None:
             with torch.cuda.device_of(call.out):
                 if not (kernels := self._bindable(launches)):
                     return self._through_triton
-            self._kernels[variant] = kernels
-        return partial(self._start, BoundChain(launches, kernels, context))
+            loaded = Loaded(kernels, context, Graphs(context, self._chained))
+            self._loaded[variant] = loaded
+        return partial(self._start, BoundChain(launches, loaded))
 
     def _bindable(self, launches: Sequence[Launch]) -> list[CompiledKernel]:
         """The launches' kernels, or none unless all take their parameters as we give them."""
