@@ -43,7 +43,7 @@ LAYERS = [
     ("fp8-channel", LLAMA4, torch.int32, 8, 256, {"dtype": torch.float32}),
     ("fp8-static", ms.Routing(2), torch.int32, 8, 256, {"precise": True}),
     ("bf16", ms.Routing(2), torch.int32, 2, 2048, {}),
-    ("fp8-tensor", ms.Routing(2), torch.int32, 8, 128, {}),
+    ("fp8-tensor", ms.Routing(2), torch.int32, 288, 128, {}),
     ("fp8-block32", ms.Routing(2), torch.int32, 8, 160, {}),
     ("bf16", TOP22, torch.float32, 64, 128, {"activation": SITU, "biased": True}),
     (

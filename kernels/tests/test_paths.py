@@ -70,6 +70,51 @@ def test_the_relay_changes_no_bit(precision, top_k, force):
         assert torch.equal(in_place, out.masked_fill(dropped[:, None], 0))
 
 
+def on_both(**choices):
+    return ",".join(f"{gemm}.{key}={n}" for gemm in ("up", "down") for key, n in choices.items())
+
+
+@pytest.mark.parametrize("band", [2, 3])
+def test_bands_reach_each_tile_of_each_expert(band):
+    """Experts have no tile, one, whole bands, and a last band of one short tile."""
+    weights, routing = random_weights(6, 96, 64, "bf16"), ms.Routing(1)
+    rows = torch.tensor([16, 0, 97, 1, 96, 33], device=DEVICE)
+    logits = torch.eye(6, device=DEVICE).repeat_interleave(rows, dim=0)
+    x = randn(len(logits), 96, dtype=torch.bfloat16)
+    force = f"path=grouped,block_m=16,{on_both(band=band, block_n=32)}"
+    layer = forced_layer(force, weights, routing, "bf16", len(x))
+    got = layer(x, logits, **poisoned(layer, x))
+    assert_rows_close(got, reference_moe(x, logits, weights, routing), "bf16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp8-channel", "fp8-block"])
+@pytest.mark.parametrize(
+    "order",
+    [
+        pytest.param(on_both(paired_rows=64), id="pairs"),
+        pytest.param(on_both(paired_rows=128, stages=3, band=3), id="pairs-in-a-ring-of-three"),
+        pytest.param(on_both(paired_rows=128, stages=2), id="no-room-for-pairs"),
+        pytest.param(on_both(paired_rows=64, span=2, band=2), id="spans"),
+    ],
+)
+def test_the_order_of_loads_changes_no_bit(order, precision):
+    """In FP8, the stages and the column tiles of both GEMMs are odd in number."""
+    weights, routing = random_weights(8, 1152, 384, precision), ms.Routing(2)
+    forces = (on_both(paired_rows=0, span=1, band=1), order)
+    plain, layer = (
+        forced_layer(f"path=pipelined,{on_both(blocks=7)},{each}", weights, routing, precision, 600)
+        for each in forces
+    )
+    x, logits = (
+        randn(600, 1152, dtype=torch.bfloat16),
+        randn(600, 8) + torch.arange(8).to(DEVICE) / 3,
+    )
+    want = plain(x, logits)
+    assert_rows_close(want, reference_moe(x, logits, weights, routing), precision)
+    assert torch.equal(layer(x, logits, **poisoned(layer, x)), want)
+
+
 def on_hopper(force, precision="bf16", top_k=2):
     """The choice for three tokens, and the launches of a call that writes its output over x."""
     parameters = Parameters(

@@ -55,8 +55,9 @@ class Tiling(NamedTuple):
     band: int = 1  # see plan.in_bands
     tma: bool = False  # use Hopper's TMA and WGMMA
     blocks: int = 0  # of a persistent kernel; 0 for a block for each tile
-    span: int = 1  # in the packed kernel, the adjacent column tiles that a block claims
+    span: int = 1  # in a persistent kernel, the adjacent column tiles that a block claims
     held_mib: int = 0  # in the pipelined kernel, of input rows to hold in L2
+    paired_rows: int = 0  # there, a tile of at most so many loads its weights two stages at a time
 
     @property
     def pipelined(self) -> bool:

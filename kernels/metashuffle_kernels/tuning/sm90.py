@@ -70,15 +70,25 @@ def tiling(shape: GemmShape, load: Load, block_m: int, sms: int) -> Tiling:
     block_k = min(line, shape.scale_inner or line)
     if not shape.regular:
         return Tiling(128 // shape.parts, block_k, stages=4, warps=8, band=8, tma=True)
+    return _pipelined_tiling(shape, load, block_m, block_k, sms)
+
+
+def _pipelined_tiling(shape: GemmShape, load: Load, block_m: int, block_k: int, sms: int) -> Tiling:
     # A band pays where one expert's weights would not stay in L2 from one tile to the next.
     matrix_bytes = shape.parts * shape.channels * shape.inner * shape.item_bytes
-    band = 8 if matrix_bytes > 8 << 20 else 1
-    if matrix_bytes <= 32 << 20 and load.rows <= 192:  # a relay hands tiles on by the band
-        band = min(band, 2)
+    band = 16 if matrix_bytes > 8 << 20 else 1
     panel = 64 if _narrow_panels_pay(shape, load) else 128
     ring_bytes = _SHARED_BYTES - block_m * 128 * shape.out_bytes
     stages = min(ring_bytes // ((block_m + 2 * panel) * block_k * shape.item_bytes), _MOST_STAGES)
-    return Tiling(panel, block_k, stages, band=band, tma=True, blocks=sms)
+    # A claim takes longer than a tile of one stage. Fewer claims must still even out the blocks.
+    tiles = load.busy * cdiv(shape.parts * shape.channels, 2 * panel)
+    span = 2 if shape.inner <= block_k and tiles >= 16 * sms else 1
+    # Pairs leave less of the ring loaded, and take the producer longer. Memory must be the limit.
+    large = 2 * panel * block_k * shape.item_bytes >= 32 << 10 and shape.inner > block_k
+    paired_rows = 64 if large and load.rows <= 64 else 0
+    return Tiling(
+        panel, block_k, stages, band=band, tma=True, blocks=sms, span=span, paired_rows=paired_rows
+    )
 
 
 def _narrow_panels_pay(shape: GemmShape, load: Load) -> bool:

@@ -9,7 +9,7 @@ import triton.language as tl
 from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.sizes import cdiv, ceil_pow2
 from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
-from metashuffle_kernels.stages.route.plan import Plan, reset_counters, store_tiles
+from metashuffle_kernels.stages.route.plan import Entry, Plan, reset_counters, store_entries
 
 _BLOCKS = 512  # which the experts share evenly
 _ROWS = tl.constexpr(32)  # of one step
@@ -73,7 +73,7 @@ def _plan_counts_kernel(
         live, route = rank < count, expert * slab + rank
         tl.store(plan.order + first + rank, route, live)
         tile, opens = first_tile + rank // plan.BLOCK_M, rank % plan.BLOCK_M == 0
-        store_tiles(plan, tile, live & opens, expert, first + rank, count - rank)
+        store_entries(plan, tile, Entry(expert, first + rank, rank, count - rank), live & opens)
         if scale is not None:
             group = tl.arange(0, s.GROUP_BLOCK)[:, None]
             mask = live[None, :] & (group < s.GROUPS)

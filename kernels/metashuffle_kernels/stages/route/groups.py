@@ -9,7 +9,14 @@ import triton.language as tl
 from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.sizes import cdiv, ceil_pow2
 from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
-from metashuffle_kernels.stages.route.plan import Plan, Work, in_bands, reset_counters, store_tiles
+from metashuffle_kernels.stages.route.plan import (
+    Entry,
+    Plan,
+    Work,
+    in_bands,
+    reset_counters,
+    store_entries,
+)
 
 
 class Groups(NamedTuple):
@@ -41,8 +48,8 @@ def _plan_groups_kernel(
     release_next(CHAINED)
     tile = tl.program_id(0) * BLOCK_TILES + tl.arange(0, BLOCK_TILES)
     start, end, first_tile, tile_count = _lay_out(groups, all_rows, plan.BLOCK_M)
-    group, first, left = _find(start, end, tile[:, None] - first_tile[None, :], plan.BLOCK_M)
-    store_tiles(plan, tile, tile < tile_count, group, first, left)
+    entry = _find(start, end, tile[:, None] - first_tile[None, :], plan.BLOCK_M)
+    store_entries(plan, tile, entry, tile < tile_count)
     reset_counters(plan, tile_count)
 
 
@@ -56,10 +63,9 @@ def find_work(
     BLOCK_M: tl.constexpr,
 ) -> Work:
     """What `plan.load_work` would give after `plan_groups`."""
-    start, end, first_tile, tile_count = _lay_out(groups, all_rows, BLOCK_M)
-    tile, column_tile, exists = in_bands(nth, tile_count, COLUMN_TILES, BAND)
-    group, first, left = _find(start, end, tile - first_tile, BLOCK_M)
-    return Work(group, first, tl.where(exists, tl.minimum(left, BLOCK_M), 0), column_tile)
+    start, end, first_tile, _ = _lay_out(groups, all_rows, BLOCK_M)
+    entry = _find(start, end, nth // COLUMN_TILES - first_tile, BLOCK_M)
+    return in_bands(entry, nth, COLUMN_TILES, BAND, BLOCK_M)
 
 
 @triton.jit
@@ -78,17 +84,13 @@ def _lay_out(
 
 
 @triton.jit
-def _find(
-    start: tl.tensor, end: tl.tensor, nth: tl.tensor, BLOCK_M: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's group, first row, and that group's rows from there on; zeros if it has none.
-
-    Along its last axis, `nth` counts the tile from each group's first one.
-    """
+def _find(start: tl.tensor, end: tl.tensor, nth: tl.tensor, BLOCK_M: tl.constexpr) -> Entry:
+    """Along its last axis, `nth` counts the tile from each group's first one."""
     owns = (nth >= 0) & (nth < tl.cdiv(end - start, BLOCK_M))
     first = start + nth * BLOCK_M
-    return (
+    return Entry(
         tl.sum(tl.where(owns, tl.arange(0, start.shape[0]), 0), axis=-1),
         tl.sum(tl.where(owns, first, 0), axis=-1),
+        tl.sum(tl.where(owns, first - start, 0), axis=-1),
         tl.sum(tl.where(owns, end - first, 0), axis=-1),
     )

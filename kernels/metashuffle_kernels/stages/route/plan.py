@@ -9,7 +9,7 @@ import triton.language as tl
 
 from metashuffle_kernels.compile_time import constants
 
-_TILE_FIELDS = tl.constexpr(4)  # expert, first position, rows, and padding to 16 bytes
+_TILE_FIELDS = tl.constexpr(4)  # those of an `Entry`
 COUNTERS, STRIP_COUNTER, FIRST_PROGRESS = constants(256, 3, 4)
 
 
@@ -24,6 +24,15 @@ class Plan(NamedTuple):
     # the progress of each block of the up GEMM, for the `relay`
     counters: torch.Tensor
     BLOCK_M: tl.constexpr  # the most rows in a tile
+
+
+class Entry(NamedTuple):
+    """A tile, as the plan lists it."""
+
+    expert: tl.tensor
+    first: tl.tensor  # position
+    before: tl.tensor  # the expert's rows in earlier tiles
+    left: tl.tensor  # and in this one and later ones; 0 past the last tile
 
 
 class Work(NamedTuple):
@@ -51,19 +60,20 @@ def reset_counters(plan: Plan, tile_count: tl.tensor) -> None:
 
 
 @triton.jit
-def store_tiles(
-    plan: Plan,
-    tile: tl.tensor,
-    mask: tl.tensor,
-    expert: tl.tensor,
-    first: tl.tensor,
-    left: tl.tensor,
-) -> None:
-    """Record tiles that start at position `first`, with `left` rows of their expert to go."""
-    entry = plan.tiles + tile * _TILE_FIELDS
-    tl.store(entry, expert, mask)
-    tl.store(entry + 1, first, mask)
-    tl.store(entry + 2, tl.minimum(left, plan.BLOCK_M), mask)
+def store_entries(plan: Plan, tile: tl.tensor, entry: Entry, mask: tl.tensor) -> None:
+    for field in tl.static_range(_TILE_FIELDS):
+        tl.store(plan.tiles + tile * _TILE_FIELDS + field, entry[field], mask)
+
+
+@triton.jit
+def load_entry(plan: Plan, tile: tl.tensor, tile_count: tl.tensor) -> Entry:
+    fields, exists = plan.tiles + tile * _TILE_FIELDS, tile < tile_count
+    return Entry(
+        tl.load(fields, exists, other=0),
+        tl.load(fields + 1, exists, other=0),
+        tl.load(fields + 2, exists, other=0),
+        tl.load(fields + 3, exists, other=0),
+    )
 
 
 @triton.jit
@@ -74,24 +84,34 @@ def load_work(
     COLUMN_TILES: tl.constexpr,
     BAND: tl.constexpr,
 ) -> Work:
-    tile, column_tile, exists = in_bands(nth, tile_count, COLUMN_TILES, BAND)
-    entry = plan.tiles + tile * _TILE_FIELDS
-    expert = tl.load(entry, exists, other=0)
-    first = tl.load(entry + 1, exists, other=0)
-    rows = tl.load(entry + 2, exists, other=0)
-    return Work(expert, first, rows, column_tile)
+    entry = load_entry(plan, nth // COLUMN_TILES, tile_count)
+    return in_bands(entry, nth, COLUMN_TILES, BAND, plan.BLOCK_M)
 
 
 @triton.jit
 def in_bands(
-    nth: tl.tensor, tile_count: tl.tensor, COLUMN_TILES: tl.constexpr, BAND: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The tile and column tile of work item `nth`, and whether there is such an item.
+    entry: Entry,
+    nth: tl.tensor,
+    COLUMN_TILES: tl.constexpr,
+    BAND: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> Work:
+    """Work item `nth`, from the entry of tile `nth // COLUMN_TILES`, which lies in the same band.
 
-    Items go through BAND tiles for one column tile after another, so that blocks that run together
-    share both operands in L2.
+    Items go through up to BAND tiles of one expert for one column tile after another, so that the
+    blocks that need the same weights start together and find them in L2.
     """
-    band = nth // (BAND * COLUMN_TILES) * BAND
-    within = nth % (BAND * COLUMN_TILES)
-    height = tl.minimum(tl.maximum(tile_count - band, 1), BAND)
-    return band + within % height, within // height, nth < tile_count * COLUMN_TILES
+    column_tile, shift = nth % COLUMN_TILES, 0
+    if BAND > 1:
+        behind = entry.before // BLOCK_M % BAND
+        height = tl.minimum(behind + tl.cdiv(tl.maximum(entry.left, 1), BLOCK_M), BAND)
+        within = behind * COLUMN_TILES + column_tile
+        column_tile, shift = within // height, (within % height - behind) * BLOCK_M
+    rows = tl.minimum(entry.left - shift, BLOCK_M)
+    return Work(entry.expert, entry.first + shift, rows, column_tile)
+
+
+@triton.jit
+def band_start(entry: Entry, BAND: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tensor:
+    """The first position of the tile's band."""
+    return entry.first - entry.before % (BAND * BLOCK_M)

@@ -15,7 +15,7 @@ from metashuffle_kernels.compile_time import constants
 from metashuffle_kernels.problem import Batch
 from metashuffle_kernels.sizes import cdiv
 from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
-from metashuffle_kernels.stages.route.plan import Plan, reset_counters, store_tiles
+from metashuffle_kernels.stages.route.plan import Entry, Plan, reset_counters, store_entries
 from metashuffle_kernels.stages.route.top_k import Router, route
 from metashuffle_kernels.tuning.choice import Shuffling
 
@@ -197,7 +197,14 @@ def _route_chunk(
 @triton.jit
 def _count(ids: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
     # Not tl.histogram: Triton 3.6 counts a value again for each register that holds a copy of it.
-    return tl.sum((ids[:, None] == tl.arange(0, BINS)[None, :]).to(tl.int32), axis=0)
+    if BINS >= 256 and ids.shape[0] >= 32:
+        # An id's two digits take far fewer comparisons, and the tensor cores count their pairs.
+        high = (ids >> 4)[None, :] == tl.arange(0, BINS // 16)[:, None]
+        low = (ids & 15)[:, None] == tl.arange(0, 16)[None, :]
+        counts = tl.dot(high.to(tl.float16), low.to(tl.float16)).to(tl.int32).reshape(BINS)
+    else:
+        counts = tl.sum((ids[:, None] == tl.arange(0, BINS)[None, :]).to(tl.int32), axis=0)
+    return counts
 
 
 @triton.jit
@@ -231,8 +238,8 @@ def _place(
         # The route that opens a tile records it.
         tiles = tl.cdiv(total, plan.BLOCK_M)
         tile = tl.gather(tl.cumsum(tiles, axis=0) - tiles, expert, axis=0) + rank // plan.BLOCK_M
-        left = tl.gather(total, expert, axis=0) - rank
-        store_tiles(plan, tile, kept & (rank % plan.BLOCK_M == 0), expert, position, left)
+        entry = Entry(expert, position, rank, tl.gather(total, expert, axis=0) - rank)
+        store_entries(plan, tile, entry, kept & (rank % plan.BLOCK_M == 0))
         reset_counters(plan, tl.sum(tiles, axis=0))
     else:
         tl.store(listing.experts + position, expert - s.router.FIRST, kept)

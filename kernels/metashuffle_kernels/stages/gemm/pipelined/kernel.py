@@ -52,12 +52,14 @@ def pipelined_gemm(
     width = 2 * n // g.w.PARTS.value
     column_tiles = cdiv(g.w.CHANNELS.value, width)
     shape = (n, k, tiling.stages, tiling.band, width, width - n, column_tiles)
+    order = (tiling.span, tiling.paired_rows)
     blocks = cdiv(n, g.w.SCALE_CHANNELS.value) if g.w.SCALE_INNER else 1
     copies = bool(g.access.GATHER or g.a.GROUP or g.w.SCALE_INNER)
-    tile = Tile(*constants(*shape, w.shape[1], w.itemsize, blocks, copies, counter, leads, leaders))
+    operands = (w.shape[1], w.itemsize, blocks, copies)
+    tile = Tile(*constants(*shape, *order, *operands, counter, leads, leaders))
     held_lines = l2.lines_of(g.a, tiling.held_mib) if tiling.held_mib else None
     args = (g, a_map, tensor_map(w.flatten(0, 1), n), tile, held_lines)
-    grid = (min(tiling.blocks, len(g.plan.tiles) * column_tiles),)
+    grid = (min(tiling.blocks, len(g.plan.tiles) * cdiv(column_tiles, tiling.span)),)
     return Launch(_pipelined_gemm_kernel, grid, args, (g.out, g.plan.counters))
 
 

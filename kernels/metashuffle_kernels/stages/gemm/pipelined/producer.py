@@ -19,7 +19,7 @@ from metashuffle_kernels.stages.gemm.pipelined.ring import (
     wait_until_free,
 )
 from metashuffle_kernels.stages.operands import row_pointers, row_scale_pointer
-from metashuffle_kernels.stages.route.plan import Work, in_bands, load_work
+from metashuffle_kernels.stages.route.plan import Work, band_start, in_bands, load_entry
 
 _BY_ROW = gl.constexpr(gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0]))  # of [64, 2]
 
@@ -33,31 +33,41 @@ def produce(
     a_map: tma.tensor_descriptor,
     w_map: tma.tensor_descriptor,
 ) -> None:
+    SPANS: gl.constexpr = (tile.COLUMN_TILES + tile.SPAN - 1) // tile.SPAN
     at = Cursor(gl.to_tensor(0), gl.to_tensor(0))
     tile_count, claimed = gl.load(g.plan.counters), g.plan.counters + tile.COUNTER
     item, nth, ready = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
-    while item < tile_count * tile.COLUMN_TILES:
-        work = load_work(g.plan, item, tile_count, tile.COLUMN_TILES, tile.BAND)
-        if tile.LEADERS:
-            needed = in_bands(item, tile_count, tile.COLUMN_TILES, tile.BAND)[0]
-            ready = relay.wait_for(g.plan, needed, ready, tile.LEADERS)
-        announce(notes, nth, work)
-        at = _fill(g, ring, tile, (a_map, w_map), at, work, _progress(tile, item, tile_count))
+    while item < tile_count * SPANS:
+        entry = load_entry(g.plan, item // SPANS, tile_count)
+        span = in_bands(entry, item, SPANS, tile.BAND, g.plan.BLOCK_M)
+        # A leader reports in its last two waves.
+        late = item + 2 * gl.num_programs(0) >= tile_count * SPANS
+        progress = gl.where(late, band_start(entry, tile.BAND, g.plan.BLOCK_M), 0)
+        first = span.column_tile * tile.SPAN
+        for n in range(gl.minimum(tile.COLUMN_TILES - first, tile.SPAN) if tile.SPAN > 1 else 1):
+            work = Work(span.expert, span.first, span.rows, first + n)
+            opened = gl.to_tensor(0)
+            if tile.PAIRED_ROWS and nth == 0:  # memory need not idle while the rows are awaited
+                opened = _open(g, ring, tile, w_map, at, work, opened)
+            if tile.LEADERS:
+                ready = relay.wait_for(g.plan, work.first, ready, tile.LEADERS)
+            announce(notes, nth, work)
+            at = _fill(g, ring, tile, (a_map, w_map), at, work, opened, progress)
+            nth += 1
         item = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
-        nth += 1
     announce(notes, nth, Work(0, 0, 0, 0))  # a tile of no rows ends the consumers
 
 
 @gluon.jit
-def _progress(tile: Tile, item: gl.tensor, tile_count: gl.tensor) -> gl.tensor:
-    """The tiles before this item's band, which a leader reports in its last two waves; or 0."""
-    late = item + 2 * gl.num_programs(0) >= tile_count * tile.COLUMN_TILES
-    return gl.where(late, item // (tile.BAND * tile.COLUMN_TILES) * tile.BAND, 0)
-
-
-@gluon.jit
 def _fill(
-    g: Gemm, ring: Ring, tile: Tile, maps: gl.tuple, at: Cursor, work: Work, progress: gl.tensor
+    g: Gemm,
+    ring: Ring,
+    tile: Tile,
+    maps: gl.tuple,
+    at: Cursor,
+    work: Work,
+    opened: gl.tensor,
+    progress: gl.tensor,
 ) -> Cursor:
     """All the stages of a tile. Returns the producer's place in the ring afterwards."""
     lane = gl.arange(0, ROWS, gl.SliceLayout(1, _BY_ROW))[:, None]
@@ -67,8 +77,13 @@ def _fill(
     if g.access.GATHER:
         upper, lower = gl.convert_layout(sources, _pairs_layout(tile.K * tile.ITEM_BYTES)).split()
     for k in range(0, g.w.INNER, tile.K):
-        wait_until_free(at.stage)
-        _start_tma(g, ring, tile, maps, at.stage, work, k)
+        if not tile.PAIRED_ROWS or k == opened:
+            opened = _open(g, ring, tile, maps[1], at, work, k)
+        full = ring.full.index(at.stage)
+        if not g.access.GATHER:
+            tma_load(maps[0], [work.first, k], full, ring.a.index(2 * at.stage))
+            below = ring.a.index(2 * at.stage + 1)
+            tma_load(maps[0], [work.first + ROWS, k], full, below, pred=work.rows > ROWS)
         if g.a.GROUP:
             gl.static_assert(tile.K <= g.a.GROUP, "a stage must lie under one scale")
             copy_async(ring.a_scales.index(at.stage), row_scale_pointer(g.a, sources, k))
@@ -79,7 +94,7 @@ def _fill(
             if work.rows > ROWS:
                 _gather(g, ring.a.index(2 * at.stage + 1), lower, work.rows - ROWS, k)
         if tile.COPIES:
-            async_copy.mbarrier_arrive(ring.full.index(at.stage), increment_count=False)
+            async_copy.mbarrier_arrive(full, increment_count=False)
         # Both consumers have freed this tile's first stage, and so have stored the tile before.
         if tile.LEADS and (k == tile.STAGES * tile.K) & (progress > 0):
             relay.report(g.plan, progress)
@@ -88,26 +103,56 @@ def _fill(
 
 
 @gluon.jit
-def _start_tma(
-    g: Gemm, ring: Ring, tile: Tile, maps: gl.tuple, stage: gl.tensor, work: Work, k: gl.tensor
-) -> None:
-    """The weights, and the rows unless they are gathered."""
-    ROW_BYTES: gl.constexpr = tile.K * tile.ITEM_BYTES
-    full, panels = ring.full.index(stage), ring.w.index(stage)
-    if g.access.GATHER:
-        mbarrier.expect(full, 2 * tile.N * ROW_BYTES)
+def _open(
+    g: Gemm,
+    ring: Ring,
+    tile: Tile,
+    w_map: tma.tensor_descriptor,
+    at: Cursor,
+    work: Work,
+    k: gl.tensor,
+) -> gl.tensor:
+    """Take the stage at `k` and load its weights. Returns the `k` of the next that is not open.
+
+    Memory is quicker if two adjacent lines of a channel are requested together, so short tiles open
+    two stages. That takes a ring of three, since a consumer may hold one until the next is full.
+    """
+    following = k + tile.K
+    PAIRS: gl.constexpr = tile.PAIRED_ROWS and tile.STAGES > 2
+    if PAIRS and (work.rows <= tile.PAIRED_ROWS) & (following < g.w.INNER):
+        _load_weights(g, ring, tile, w_map, (at.stage, advance(at, tile).stage), work, k)
+        following += tile.K
     else:
-        mbarrier.expect(full, (2 * tile.N + ROWS) * ROW_BYTES, pred=work.rows <= ROWS)
-        mbarrier.expect(full, (2 * tile.N + 2 * ROWS) * ROW_BYTES, pred=work.rows > ROWS)
-    first, column = work.expert * tile.EXPERT_ROWS, work.column_tile * tile.WIDTH
-    left = first + stored_row(g.w, 0, column)
-    right = first + stored_row(g.w, g.w.PARTS - 1, column + tile.RIGHT)
-    tma_load(maps[1], [left, k], full, panels.slice(0, tile.N))
-    tma_load(maps[1], [right, k], full, panels.slice(tile.N, tile.N))
-    if not g.access.GATHER:
-        tma_load(maps[0], [work.first, k], full, ring.a.index(2 * stage))
-        lower = ring.a.index(2 * stage + 1)
-        tma_load(maps[0], [work.first + ROWS, k], full, lower, pred=work.rows > ROWS)
+        _load_weights(g, ring, tile, w_map, (at.stage,), work, k)
+    return following
+
+
+@gluon.jit
+def _load_weights(
+    g: Gemm,
+    ring: Ring,
+    tile: Tile,
+    w_map: tma.tensor_descriptor,
+    stages: gl.tuple,
+    work: Work,
+    k: gl.tensor,
+) -> None:
+    """Each stage's barrier also expects the rows, unless they are gathered."""
+    ROW_BYTES: gl.constexpr = tile.K * tile.ITEM_BYTES
+    for n in gl.static_range(len(stages)):
+        wait_until_free(stages[n])
+        full = ring.full.index(stages[n])
+        if g.access.GATHER:
+            mbarrier.expect(full, 2 * tile.N * ROW_BYTES)
+        else:
+            mbarrier.expect(full, (2 * tile.N + ROWS) * ROW_BYTES, pred=work.rows <= ROWS)
+            mbarrier.expect(full, (2 * tile.N + 2 * ROWS) * ROW_BYTES, pred=work.rows > ROWS)
+    for panel in gl.static_range(2):
+        column = work.column_tile * tile.WIDTH + panel * tile.RIGHT
+        row = work.expert * tile.EXPERT_ROWS + stored_row(g.w, panel * (g.w.PARTS - 1), column)
+        for n in gl.static_range(len(stages)):
+            buffer = ring.w.index(stages[n]).slice(panel * tile.N, tile.N)
+            tma_load(w_map, [row, k + n * tile.K], ring.full.index(stages[n]), buffer)
 
 
 @gluon.jit

@@ -21,6 +21,8 @@ class Tile(NamedTuple):
     WIDTH: gl.constexpr  # of the output that a tile's two panels give
     RIGHT: gl.constexpr  # where the second panel's columns start in that output
     COLUMN_TILES: gl.constexpr
+    SPAN: gl.constexpr  # the column tiles of one work item
+    PAIRED_ROWS: gl.constexpr  # see Tiling
     EXPERT_ROWS: gl.constexpr  # from one expert's weights to the next one's
     ITEM_BYTES: gl.constexpr
     BLOCKS: gl.constexpr  # the weights' scale blocks across one panel
