@@ -230,6 +230,21 @@ def test_a_green_contexts_stream_gets_no_graph(as_graphs):
 
 
 @pytest.mark.gpu
+def test_a_graph_that_the_driver_refuses_is_reported_once(monkeypatch, caplog, as_graphs):
+    monkeypatch.setattr(driver, "edge", lambda _chained: bytes([255] * 8))
+    weights, routing = weights_in("bf16", experts=5), ms.Routing(2)
+    x, logits = (randn(2, n, dtype=torch.bfloat16) for n in (256, 5))
+    layer, want = (
+        make_layer(weights, routing, "bf16", 2),
+        reference_moe(x, logits, weights, routing),
+    )
+    for _ in range(2):
+        assert_rows_close(layer(x, logits), want, "bf16")
+    assert caplog.text.count("cuGraphAddDependencies") == 1
+    assert as_graphs == [False, False]
+
+
+@pytest.mark.gpu
 def test_another_convention_is_left_to_triton(monkeypatch, caplog, starts):
     monkeypatch.setattr(driver, "parameter_sizes", lambda _function: None)
     weights, routing = weights_in("bf16", experts=7), ms.Routing(2)

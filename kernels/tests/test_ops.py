@@ -70,7 +70,7 @@ SIZES = pytest.mark.parametrize(
     [
         [3, 0, 9],
         [70, 0, 1, 129],
-        pytest.param([1, 0, 2, 17] * 3, id="past a band of tiles"),
+        pytest.param([1, 0, 2, 131, *[1] * 16], id="past a band of tiles"),
         pytest.param([2, *[0] * 300, 19, 1], id="too many groups to search"),
         *on_gpu([700, 0, 1, 1290, 64]),
     ],

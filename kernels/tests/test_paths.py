@@ -90,17 +90,19 @@ def test_bands_reach_each_tile_of_each_expert(band):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bf16", "fp8-channel", "fp8-block"])
 @pytest.mark.parametrize(
-    "order",
+    ("order", "width"),
     [
-        pytest.param(on_both(paired_rows=64), id="pairs"),
-        pytest.param(on_both(paired_rows=128, stages=3, band=3), id="pairs-in-a-ring-of-three"),
-        pytest.param(on_both(paired_rows=128, stages=2), id="no-room-for-pairs"),
-        pytest.param(on_both(paired_rows=64, span=2, band=2), id="spans"),
+        pytest.param(on_both(paired_rows=64), 384, id="pairs"),
+        pytest.param(on_both(paired_rows=64), 256, id="a-single-pair"),
+        pytest.param(on_both(paired_rows=128, stages=3, band=3), 384, id="a-ring-of-three"),
+        pytest.param(on_both(paired_rows=128, stages=2), 384, id="no-room-for-pairs"),
+        pytest.param(on_both(paired_rows=64, span=2, band=2), 384, id="spans"),
+        pytest.param(on_both(paired_rows=0, span=2), 128, id="spans-of-one-stage"),
     ],
 )
-def test_the_order_of_loads_changes_no_bit(order, precision):
-    """In FP8, the stages and the column tiles of both GEMMs are odd in number."""
-    weights, routing = random_weights(8, 1152, 384, precision), ms.Routing(2)
+def test_the_order_of_loads_changes_no_bit(order, width, precision):
+    """In FP8 at a width of 384, both GEMMs have an odd number of stages and of column tiles."""
+    weights, routing = random_weights(8, 1152, width, precision), ms.Routing(2)
     forces = (on_both(paired_rows=0, span=1, band=1), order)
     plain, layer = (
         forced_layer(f"path=pipelined,{on_both(blocks=7)},{each}", weights, routing, precision, 600)

@@ -1,5 +1,6 @@
 """Eager calls as CUDA graphs: to update a kernel's node takes the host half as long as a launch."""
 
+import logging
 import threading
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
@@ -7,6 +8,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from metashuffle_kernels.binding import driver
+
+_log = logging.getLogger("metashuffle_kernels")
 
 
 class _Graph(NamedTuple):
@@ -36,7 +39,7 @@ class Graphs:
             return False
         with self._lock:
             if stream not in self._by_stream:
-                self._by_stream[stream] = self._build(kernels, handle)
+                self._by_stream[stream] = self._first_for(kernels, handle)
             if (graph := self._by_stream[stream]) is None:
                 return False
             # Launches that are still queued keep the parameters that they had.
@@ -47,11 +50,17 @@ class Graphs:
             driver.check(cuda.cuGraphLaunch(graph.executable, handle), "cuGraphLaunch")
         return True
 
-    def _build(self, kernels: Sequence[object], stream: c_void_p) -> _Graph | None:
-        """None for a stream of a green context, whose share of the SMs a graph would ignore."""
+    def _first_for(self, kernels: Sequence[object], stream: c_void_p) -> _Graph | None:
         driver.call("cuStreamGetCtx", stream, byref(owner := c_void_p()))
-        if owner.value != self._context.value:
+        if owner.value != self._context.value:  # a green one, whose share of SMs a graph ignores
             return None
+        try:
+            return self._build(kernels)
+        except RuntimeError as error:  # such as for memory, of which launches need none
+            _log.warning("MetaShuffle: %s, so some eager calls take the host longer", error)
+            return None
+
+    def _build(self, kernels: Sequence[object]) -> _Graph:
         driver.call("cuGraphCreate", byref(graph := c_void_p()), 0)
         nodes, edge = [c_void_p() for _ in kernels], driver.edge(self._chained)
         for node, kernel in zip(nodes, kernels, strict=True):

@@ -10,9 +10,10 @@ of a tile's 128 rows, and sits out a tile that ends before it. They swap halves 
 so with short tiles one stores while the other multiplies. The consumers never wait for each other,
 so one scales its FP8 partial sums while the other has the tensor cores.
 
-Blocks claim tiles from a counter as they come free. That evens out tiles of different heights, and
-tiles that share an operand start together and find it in L2. A tile's bits do not depend on who
-takes it. The producer passes each tile's description on in a note.
+Blocks claim tiles from a counter as they come free, one or a span at a time. That evens out tiles
+of different heights, and tiles that share an operand start together and find it in L2. A tile's
+bits do not depend on who takes it. The producer passes each tile's description on in a note.
 
-A stage holds two *panels* of weights: gate and up, or else adjacent columns of the output.
+A stage holds two *panels* of weights: gate and up, or else adjacent columns of the output. The
+producer *opens* a stage by loading them, and for a short tile may open a pair.
 """

@@ -88,7 +88,7 @@ def _pipelined_gemm_kernel(
         worker_num_regs=[232, 40],
     )
     if tile.LEADS:
-        relay.report(g.plan, gl.to_tensor(relay.ALL_TILES))
+        relay.report(g.plan, gl.to_tensor(relay.PAST_ALL))
     if held_lines is not None:
         l2.let_go(g.a, held_lines)
     if tile.LEADERS:

@@ -43,11 +43,12 @@ def produce(
         # A leader reports in its last two waves.
         late = item + 2 * gl.num_programs(0) >= tile_count * SPANS
         progress = gl.where(late, band_start(entry, tile.BAND, g.plan.BLOCK_M), 0)
-        first = span.column_tile * tile.SPAN
-        for n in range(gl.minimum(tile.COLUMN_TILES - first, tile.SPAN) if tile.SPAN > 1 else 1):
-            work = Work(span.expert, span.first, span.rows, first + n)
+        start = span.column_tile * tile.SPAN
+        for n in range(gl.minimum(tile.COLUMN_TILES - start, tile.SPAN) if tile.SPAN > 1 else 1):
+            work = Work(span.expert, span.first, span.rows, start + n)
             opened = gl.to_tensor(0)
-            if tile.PAIRED_ROWS and nth == 0:  # memory need not idle while the rows are awaited
+            # Where memory is the limit, a block's first weights go ahead of all that rows wait for.
+            if tile.PAIRED_ROWS and nth == 0:
                 opened = _open(g, ring, tile, w_map, at, work, opened)
             if tile.LEADERS:
                 ready = relay.wait_for(g.plan, work.first, ready, tile.LEADERS)
@@ -69,7 +70,10 @@ def _fill(
     opened: gl.tensor,
     progress: gl.tensor,
 ) -> Cursor:
-    """All the stages of a tile. Returns the producer's place in the ring afterwards."""
+    """All the stages of a tile, of which those before `opened` have their weights already.
+
+    A leader reports `progress` on the way, unless that is 0. Returns the place in the ring after.
+    """
     lane = gl.arange(0, ROWS, gl.SliceLayout(1, _BY_ROW))[:, None]
     lane += gl.arange(0, 2, gl.SliceLayout(0, _BY_ROW))[None, :] * ROWS
     # One load for each thread. The eight that its copies need would wait for each other.
@@ -137,7 +141,7 @@ def _load_weights(
     work: Work,
     k: gl.tensor,
 ) -> None:
-    """Each stage's barrier also expects the rows, unless they are gathered."""
+    """Once the stages are free. Their barriers also expect the rows, unless those are gathered."""
     ROW_BYTES: gl.constexpr = tile.K * tile.ITEM_BYTES
     for n in gl.static_range(len(stages)):
         wait_until_free(stages[n])

@@ -12,14 +12,14 @@ from triton.experimental.gluon import language as gl
 
 from metashuffle_kernels.stages.route.plan import COUNTERS, FIRST_PROGRESS, Plan
 
-ALL_TILES = gl.constexpr(2**31 - 1)
+PAST_ALL = gl.constexpr(2**31 - 1)
 MOST_LEADERS = COUNTERS.value - FIRST_PROGRESS.value
 _EVERY_WARP = gl.constexpr(gl.BlockedLayout([COUNTERS.value // 32], [32], [4], [0]))
 
 
 @gluon.jit
 def report(plan: Plan, position: gl.tensor) -> None:
-    """The block's stores to the rows before `position` must have been issued ahead of a barrier."""
+    """`position` opens a band. The block's stores to earlier ones must lie ahead of a barrier."""
     gl.atomic_xchg(plan.counters + FIRST_PROGRESS + gl.program_id(0), position, sem="release")
 
 
@@ -31,7 +31,7 @@ def wait_for(plan: Plan, first: gl.tensor, ready: gl.tensor, LEADERS: gl.constex
         leads = (index >= FIRST_PROGRESS) & (index < FIRST_PROGRESS + LEADERS)
         while first >= ready:
             progress = gl.load(plan.counters + index, volatile=True)
-            ready = gl.min(gl.where(leads, progress, ALL_TILES), axis=0)
+            ready = gl.min(gl.where(leads, progress, PAST_ALL), axis=0)
         # TMA reads through a proxy of its own.
         PTX: gl.constexpr = "fence.acq_rel.gpu; fence.proxy.async.global;"
         gl.inline_asm_elementwise(PTX, "=r,r,~{memory}", [ready], gl.int32, is_pure=False, pack=1)
