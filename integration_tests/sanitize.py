@@ -32,7 +32,8 @@ RACECHECK = [
     r"test_each_scale_meets_its_weights\[fp8-block32-(1|256)\]",
     r"test_the_order_of_loads.*\[(spans-fp8-block|a-ring-of-three-bf16)\]",
     r"test_both_ways_agree\[bf16-3-1500-208\]",
-    r"test_index_shuffling\[60-3-dtype0\]",  # Its largest batch needs the scan.
+    # The largest batch needs the scan, and 256 experts are counted on the tensor cores.
+    r"test_index_shuffling\[(60-3|256-8)-dtype0\]",
     r"test_grouped_gemm\[kernels-144-272-(too many|\[3,)",
     r"test_there_and_back\[kernels-[234]-",
     r"test_parallel_steps.py",

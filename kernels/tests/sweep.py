@@ -38,8 +38,8 @@ def candidates(rows: float, item_bytes: int, hopper: bool) -> Iterator[str]:
             small = [form.format(n, lines * line, *rest) for n, lines, *rest in SMALL_TILES]
             families[f"path=grouped,block_m={block_m}"] = small
     if rows >= 4 and hopper:
-        families["path=pipelined"] = ["@.band=1", "@.band=16", "@.span=1", "@.span=2"]
-        families["path=pipelined"] += ["@.paired_rows=0", "@.paired_rows=64"]
+        families["path=pipelined"] = ["@.band=1", "@.band=8", "@.span=1", "@.span=2"]
+        families["path=pipelined"] += ["@.paired_rows=0", "@.paired_rows=48"]
         if item_bytes == 2:
             panels = ["@.block_n=64,@.stages=6", "@.block_n=128,@.stages=4"]
             families["path=pipelined"] += [*panels, "spread=0", "spread=1"]

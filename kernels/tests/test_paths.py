@@ -92,25 +92,23 @@ def test_bands_reach_each_tile_of_each_expert(band):
 @pytest.mark.parametrize(
     ("order", "width"),
     [
-        pytest.param(on_both(paired_rows=64), 384, id="pairs"),
-        pytest.param(on_both(paired_rows=64), 256, id="a-single-pair"),
-        pytest.param(on_both(paired_rows=128, stages=3, band=3), 384, id="a-ring-of-three"),
-        pytest.param(on_both(paired_rows=128, stages=2), 384, id="no-room-for-pairs"),
+        pytest.param(on_both(paired_rows=64), 768, id="pairs"),
+        pytest.param(on_both(paired_rows=48), 256, id="a-single-pair"),
+        pytest.param(on_both(paired_rows=128, stages=3, band=3), 768, id="a-ring-of-three"),
+        pytest.param(on_both(paired_rows=64, stages=2), 768, id="no-room-for-pairs"),
         pytest.param(on_both(paired_rows=64, span=2, band=2), 384, id="spans"),
         pytest.param(on_both(paired_rows=0, span=2), 128, id="spans-of-one-stage"),
     ],
 )
 def test_the_order_of_loads_changes_no_bit(order, width, precision):
-    """In FP8 at a width of 384, both GEMMs have an odd number of stages and of column tiles."""
-    weights, routing = random_weights(8, 1152, width, precision), ms.Routing(2)
-    forces = (on_both(paired_rows=0, span=1, band=1), order)
+    """Blocks begin on a short tile or a tall one, and then meet both, in five column tiles."""
+    weights, routing = random_weights(8, 1280, width, precision), ms.Routing(1)
+    rows = torch.tensor([5, 130, 48, 49, 0, 64, 65, 400], device=DEVICE)
+    logits = torch.eye(8, device=DEVICE).repeat_interleave(rows, dim=0)
+    x = randn(len(logits), 1280, dtype=torch.bfloat16)
     plain, layer = (
-        forced_layer(f"path=pipelined,{on_both(blocks=7)},{each}", weights, routing, precision, 600)
-        for each in forces
-    )
-    x, logits = (
-        randn(600, 1152, dtype=torch.bfloat16),
-        randn(600, 8) + torch.arange(8).to(DEVICE) / 3,
+        forced_layer(f"path=pipelined,{on_both(blocks=7)},{each}", weights, routing, precision, 768)
+        for each in (on_both(paired_rows=0, span=1, band=1), order)
     )
     want = plain(x, logits)
     assert_rows_close(want, reference_moe(x, logits, weights, routing), precision)

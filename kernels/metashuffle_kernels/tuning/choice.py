@@ -57,7 +57,9 @@ class Tiling(NamedTuple):
     blocks: int = 0  # of a persistent kernel; 0 for a block for each tile
     span: int = 1  # in a persistent kernel, the adjacent column tiles that a block claims
     held_mib: int = 0  # in the pipelined kernel, of input rows to hold in L2
-    paired_rows: int = 0  # there, a tile of at most so many loads its weights two stages at a time
+    # There, a tile of at most so many rows, up to 64, loads its weights two stages at a time.
+    # That needs an even number of stages in a tile, and a ring of three.
+    paired_rows: int = 0
 
     @property
     def pipelined(self) -> bool:

@@ -10,6 +10,7 @@ from metashuffle_kernels.tuning.choice import GemmShape, Load, Slicing, Tiling
 
 _SHARED_BYTES = 224 << 10  # for the pipelined kernel's ring and epilogues
 _MOST_STAGES = 6  # of that ring, which takes a named barrier for each
+_PAIRED_ROWS = 48
 HELD_MIB = 20  # of gathered rows, in an L2 of 50 that has a copy of much in each of its halves
 
 
@@ -76,16 +77,16 @@ def tiling(shape: GemmShape, load: Load, block_m: int, sms: int) -> Tiling:
 def _pipelined_tiling(shape: GemmShape, load: Load, block_m: int, block_k: int, sms: int) -> Tiling:
     # A band pays where one expert's weights would not stay in L2 from one tile to the next.
     matrix_bytes = shape.parts * shape.channels * shape.inner * shape.item_bytes
-    band = 16 if matrix_bytes > 8 << 20 else 1
+    band = 8 if matrix_bytes > 8 << 20 else 1
     panel = 64 if _narrow_panels_pay(shape, load) else 128
     ring_bytes = _SHARED_BYTES - block_m * 128 * shape.out_bytes
     stages = min(ring_bytes // ((block_m + 2 * panel) * block_k * shape.item_bytes), _MOST_STAGES)
     # A claim takes longer than a tile of one stage. Fewer claims must still even out the blocks.
     tiles = load.busy * cdiv(shape.parts * shape.channels, 2 * panel)
     span = 2 if shape.inner <= block_k and tiles >= 16 * sms else 1
-    # Pairs leave less of the ring loaded, and take the producer longer. Memory must be the limit.
-    large = 2 * panel * block_k * shape.item_bytes >= 32 << 10 and shape.inner > block_k
-    paired_rows = 64 if large and load.rows <= 64 else 0
+    # Pairs leave less of the ring loaded. They pay on long channels, while memory is the limit.
+    large = 2 * panel * block_k * shape.item_bytes >= 32 << 10 and shape.inner >= 16 * block_k
+    paired_rows = _PAIRED_ROWS if large and load.rows <= _PAIRED_ROWS else 0
     return Tiling(
         panel, block_k, stages, band=band, tma=True, blocks=sms, span=span, paired_rows=paired_rows
     )

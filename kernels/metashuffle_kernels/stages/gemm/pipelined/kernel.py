@@ -52,7 +52,9 @@ def pipelined_gemm(
     width = 2 * n // g.w.PARTS.value
     column_tiles = cdiv(g.w.CHANNELS.value, width)
     shape = (n, k, tiling.stages, tiling.band, width, width - n, column_tiles)
-    order = (tiling.span, tiling.paired_rows)
+    # Pairs take a ring of three, since a consumer may hold one stage until the next is full.
+    pairs = tiling.stages > 2 and cdiv(g.w.INNER.value, k) % 2 == 0
+    order = (tiling.span, min(tiling.paired_rows, ROWS.value) if pairs else 0)
     blocks = cdiv(n, g.w.SCALE_CHANNELS.value) if g.w.SCALE_INNER else 1
     copies = bool(g.access.GATHER or g.a.GROUP or g.w.SCALE_INNER)
     operands = (w.shape[1], w.itemsize, blocks, copies)

@@ -46,14 +46,17 @@ def produce(
         start = span.column_tile * tile.SPAN
         for n in range(gl.minimum(tile.COLUMN_TILES - start, tile.SPAN) if tile.SPAN > 1 else 1):
             work = Work(span.expert, span.first, span.rows, start + n)
-            opened = gl.to_tensor(0)
-            # Where memory is the limit, a block's first weights go ahead of all that rows wait for.
-            if tile.PAIRED_ROWS and nth == 0:
-                opened = _open(g, ring, tile, w_map, at, work, opened)
+            # A block's first pair gets its weights ahead of all that its rows wait for.
+            paired, ahead = work.rows <= tile.PAIRED_ROWS, nth == 0
+            if tile.PAIRED_ROWS and paired & ahead:
+                _open(g, ring, tile, w_map, (at.stage, advance(at, tile).stage), work, 0)
             if tile.LEADERS:
                 ready = relay.wait_for(g.plan, work.first, ready, tile.LEADERS)
             announce(notes, nth, work)
-            at = _fill(g, ring, tile, (a_map, w_map), at, work, opened, progress)
+            if tile.PAIRED_ROWS and paired:
+                at = _fill(g, ring, tile, (a_map, w_map), at, work, progress, ahead, STEP=2)
+            else:
+                at = _fill(g, ring, tile, (a_map, w_map), at, work, progress, ahead, STEP=1)
             nth += 1
         item = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
     announce(notes, nth, Work(0, 0, 0, 0))  # a tile of no rows ends the consumers
@@ -67,42 +70,31 @@ def _fill(
     maps: gl.tuple,
     at: Cursor,
     work: Work,
-    opened: gl.tensor,
     progress: gl.tensor,
+    ahead: gl.tensor,
+    STEP: gl.constexpr,
 ) -> Cursor:
-    """All the stages of a tile, of which those before `opened` have their weights already.
+    """All the stages of a tile, STEP at a time. Returns the place in the ring afterwards.
 
-    A leader reports `progress` on the way, unless that is 0. Returns the place in the ring after.
+    A leader reports `progress` on the way, unless that is 0. If `ahead`, a first pair is open.
     """
     lane = gl.arange(0, ROWS, gl.SliceLayout(1, _BY_ROW))[:, None]
     lane += gl.arange(0, 2, gl.SliceLayout(0, _BY_ROW))[None, :] * ROWS
     # One load for each thread. The eight that its copies need would wait for each other.
-    sources = source_rows(g, work, lane)
+    sources, halves = source_rows(g, work, lane), ()
     if g.access.GATHER:
-        upper, lower = gl.convert_layout(sources, _pairs_layout(tile.K * tile.ITEM_BYTES)).split()
-    for k in range(0, g.w.INNER, tile.K):
-        if not tile.PAIRED_ROWS or k == opened:
-            opened = _open(g, ring, tile, maps[1], at, work, k)
-        full = ring.full.index(at.stage)
-        if not g.access.GATHER:
-            tma_load(maps[0], [work.first, k], full, ring.a.index(2 * at.stage))
-            below = ring.a.index(2 * at.stage + 1)
-            tma_load(maps[0], [work.first + ROWS, k], full, below, pred=work.rows > ROWS)
-        if g.a.GROUP:
-            gl.static_assert(tile.K <= g.a.GROUP, "a stage must lie under one scale")
-            copy_async(ring.a_scales.index(at.stage), row_scale_pointer(g.a, sources, k))
-        if g.w.SCALE_INNER:
-            _copy_block_scales(g, ring, tile, at.stage, work, k)
-        if g.access.GATHER:
-            _gather(g, ring.a.index(2 * at.stage), upper, work.rows, k)
-            if work.rows > ROWS:
-                _gather(g, ring.a.index(2 * at.stage + 1), lower, work.rows - ROWS, k)
-        if tile.COPIES:
-            async_copy.mbarrier_arrive(full, increment_count=False)
-        # Both consumers have freed this tile's first stage, and so have stored the tile before.
-        if tile.LEADS and (k == tile.STAGES * tile.K) & (progress > 0):
-            relay.report(g.plan, progress)
-        at = advance(at, tile)
+        halves = gl.convert_layout(sources, _pairs_layout(tile.K * tile.ITEM_BYTES)).split()
+    for k in range(0, g.w.INNER, STEP * tile.K):
+        stages = (at.stage,) if STEP == 1 else (at.stage, advance(at, tile).stage)
+        if STEP == 1 or (k > 0) | ~ahead:
+            _open(g, ring, tile, maps[1], stages, work, k)
+        for n in gl.static_range(STEP):
+            inner = k + n * tile.K
+            _complete(g, ring, tile, maps[0], at.stage, work, inner, sources, halves, STEP == 1)
+            # Both consumers have freed this tile's first stage, and so have stored the tile before.
+            if tile.LEADS and (inner == tile.STAGES * tile.K) & (progress > 0):
+                relay.report(g.plan, progress)
+            at = advance(at, tile)
     return at
 
 
@@ -112,42 +104,22 @@ def _open(
     ring: Ring,
     tile: Tile,
     w_map: tma.tensor_descriptor,
-    at: Cursor,
-    work: Work,
-    k: gl.tensor,
-) -> gl.tensor:
-    """Take the stage at `k` and load its weights. Returns the `k` of the next that is not open.
-
-    Memory is quicker if two adjacent lines of a channel are requested together, so short tiles open
-    two stages. That takes a ring of three, since a consumer may hold one until the next is full.
-    """
-    following = k + tile.K
-    PAIRS: gl.constexpr = tile.PAIRED_ROWS and tile.STAGES > 2
-    if PAIRS and (work.rows <= tile.PAIRED_ROWS) & (following < g.w.INNER):
-        _load_weights(g, ring, tile, w_map, (at.stage, advance(at, tile).stage), work, k)
-        following += tile.K
-    else:
-        _load_weights(g, ring, tile, w_map, (at.stage,), work, k)
-    return following
-
-
-@gluon.jit
-def _load_weights(
-    g: Gemm,
-    ring: Ring,
-    tile: Tile,
-    w_map: tma.tensor_descriptor,
     stages: gl.tuple,
     work: Work,
     k: gl.tensor,
 ) -> None:
-    """Once the stages are free. Their barriers also expect the rows, unless those are gathered."""
+    """Once the stages are free, load their weights. Their barriers expect the rows' TMA too.
+
+    Memory is quicker if two adjacent lines of a channel are requested together, as by a pair.
+    """
     ROW_BYTES: gl.constexpr = tile.K * tile.ITEM_BYTES
     for n in gl.static_range(len(stages)):
         wait_until_free(stages[n])
         full = ring.full.index(stages[n])
         if g.access.GATHER:
             mbarrier.expect(full, 2 * tile.N * ROW_BYTES)
+        elif len(stages) == 2:
+            mbarrier.expect(full, (2 * tile.N + ROWS) * ROW_BYTES)
         else:
             mbarrier.expect(full, (2 * tile.N + ROWS) * ROW_BYTES, pred=work.rows <= ROWS)
             mbarrier.expect(full, (2 * tile.N + 2 * ROWS) * ROW_BYTES, pred=work.rows > ROWS)
@@ -157,6 +129,39 @@ def _load_weights(
         for n in gl.static_range(len(stages)):
             buffer = ring.w.index(stages[n]).slice(panel * tile.N, tile.N)
             tma_load(w_map, [row, k + n * tile.K], ring.full.index(stages[n]), buffer)
+
+
+@gluon.jit
+def _complete(
+    g: Gemm,
+    ring: Ring,
+    tile: Tile,
+    a_map: tma.tensor_descriptor,
+    stage: gl.tensor,
+    work: Work,
+    k: gl.tensor,
+    sources: gl.tensor,
+    halves: gl.tuple,
+    TALL: gl.constexpr,
+) -> None:
+    """The rows and scales of an open stage. Only a tile that may be TALL has a lower half."""
+    full = ring.full.index(stage)
+    upper, lower = ring.a.index(2 * stage), ring.a.index(2 * stage + 1)
+    if not g.access.GATHER:
+        tma_load(a_map, [work.first, k], full, upper)
+        if TALL:
+            tma_load(a_map, [work.first + ROWS, k], full, lower, pred=work.rows > ROWS)
+    if g.a.GROUP:
+        gl.static_assert(tile.K <= g.a.GROUP, "a stage must lie under one scale")
+        copy_async(ring.a_scales.index(stage), row_scale_pointer(g.a, sources, k))
+    if g.w.SCALE_INNER:
+        _copy_block_scales(g, ring, tile, stage, work, k)
+    if g.access.GATHER:
+        _gather(g, upper, halves[0], work.rows, k)
+        if TALL and work.rows > ROWS:
+            _gather(g, lower, halves[1], work.rows - ROWS, k)
+    if tile.COPIES:
+        async_copy.mbarrier_arrive(full, increment_count=False)
 
 
 @gluon.jit

@@ -22,7 +22,7 @@ class Tile(NamedTuple):
     RIGHT: gl.constexpr  # where the second panel's columns start in that output
     COLUMN_TILES: gl.constexpr
     SPAN: gl.constexpr  # the column tiles of one work item
-    PAIRED_ROWS: gl.constexpr  # see Tiling
+    PAIRED_ROWS: gl.constexpr  # the most rows of a tile whose stages open in pairs; 0 if none do
     EXPERT_ROWS: gl.constexpr  # from one expert's weights to the next one's
     ITEM_BYTES: gl.constexpr
     BLOCKS: gl.constexpr  # the weights' scale blocks across one panel
