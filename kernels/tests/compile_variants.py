@@ -54,6 +54,7 @@ LAYERS = [
         384,
         {"activation": RELU2, "fp8": True, "rank": 8},
     ),
+    ("mxfp4", ms.Routing(2), torch.int32, 8, 128, {"hidden": 256, "tokens": [768]}),  # one span
 ]
 TOKENS = (1, 24, 32768)
 
@@ -62,7 +63,7 @@ def launches(architecture, precision, routing, router_dtype, experts, width, opt
     """Each launch for one token, with the same one for many."""
     activation, biased = options.get("activation", ms.Activation()), "biased" in options
     make = random_4bit if "4" in precision[:5] else random_weights
-    weights = make(experts, 2048, width, precision, activation.gated, biased)
+    weights = make(experts, options.get("hidden", 2048), width, precision, activation.gated, biased)
     dtype = options.get("dtype", dtype_of(precision))
     parameters = Parameters(weights, correction_bias=torch.zeros(experts) if biased else None)
     if "rank" in options:
@@ -73,7 +74,7 @@ def launches(architecture, precision, routing, router_dtype, experts, width, opt
     call = example_call(problem, parameters, router_dtype)
     calls = (call, call.rows(torch.zeros(48, dtype=torch.int64)))
     target = Target(90 if architecture == 90 else 0, 132)
-    for tokens in TOKENS:
+    for tokens in options.get("tokens", TOKENS):
         choice = tuning.choose(problem, target, tokens)
         choice = tuning.with_adapters(choice, problem, tokens) if "rank" in options else choice
         passes = [paths.forward(problem, choice, each) for each in calls]

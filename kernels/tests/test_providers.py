@@ -73,7 +73,7 @@ def test_strides_that_vary_with_the_batch_do_not_make_a_provider_grow():
     for tokens in range(13, 17):
         x = torch.ones(32, tokens, dtype=torch.bfloat16, device=DEVICE).T
         layer(x, x[:, :2])
-    assert len(layer._prepared.provider._launcher._kernels) == 1
+    assert len(layer._prepared.provider._launcher._loaded) == 1
 
 
 def test_calls_of_the_function_share_one_preparation(monkeypatch):

@@ -42,7 +42,11 @@ def produce(
 @gluon.jit
 def _find(job: Job, nth: gl.tensor, tile_count: gl.tensor) -> Work:
     SPANS: gl.constexpr = (job.g.w.CHANNELS - 1) // (job.tile.SPAN * job.tile.WIDTH) + 1
-    return load_work(job.g.plan, nth, tile_count, SPANS, job.tile.BAND)
+    work = load_work(job.g.plan, nth, tile_count, SPANS, job.tile.BAND)
+    if SPANS == 1:
+        # Column tile 0, but not as a constant, which would leave dead steps in `_span`.
+        work = Work(work.expert, work.first, work.rows, gl.minimum(work.rows, 0))
+    return work
 
 
 @gluon.jit
