@@ -16,6 +16,7 @@
 #     deepep-vllm                             DeepEP itself, given two GPUs and the library
 #     bench                                   the layer beside its peers
 #     bench-lora, bench-batched               LoRA and the batched layout, beside vLLM's kernels
+#     bench-host, bench-meta                  an eager call's host time; Meta's published cases
 #     long-{tuning,memcheck,vllm,sglang}      all the other GPU tests, one step after another
 #
 # It installs nothing. Most steps run side by side, which needs about 16 cores, 100 GB of memory
@@ -33,7 +34,7 @@ cd "$(dirname "$0")/.." || exit
 
 STEPS=(kernels-{small,large} sanitizer-{memcheck,racecheck} {model,speculation}-{vllm,sglang}
     vllm sglang twenty-{vllm,sglang} {formats,deepep}-vllm {lora,overlap}-{vllm,sglang}
-    bench bench-{lora,batched} long-{tuning,memcheck,vllm,sglang})
+    bench bench-{lora,batched,host,meta} long-{tuning,memcheck,vllm,sglang})
 SKIPPED=77
 # Tests with tensors of many gigabytes, and those that only compile, which need no GPU.
 LARGE="past_int32 or past_32_bits"
@@ -149,6 +150,8 @@ step bench "$vllm_python" -m metashuffle_plugin.cli bench --out results/layer.js
 for what in lora batched; do
     step bench-$what in_engine vllm integration_tests/test_vllm_${what}_speed.py
 done
+step bench-host python3 -m pytest -s kernels/tests/test_host_time.py
+step bench-meta python3 -m metashuffle_plugin.cli bench --suite meta --out results/meta.json
 step long-tuning python3 -m pytest -s kernels/tests/test_choices.py
 step long-memcheck python3 integration_tests/sanitize.py memcheck --all
 step long-vllm in_engine vllm integration_tests \

@@ -1,10 +1,12 @@
 """Random layers, and ways to run them, shared by the kernel tests."""
 
 import re
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
 import torch
+import triton
 from tolerances import assert_rows_close as assert_rows_close
 from tolerances import row_errors as row_errors
 from tolerances import worst_row as worst_row
@@ -152,6 +154,17 @@ def capture(call):
     with torch.cuda.graph(graph):
         out = call()
     return graph, out
+
+
+@contextmanager
+def through_triton():
+    """Calls go through Triton's launcher, as under a profiler. Yields their kernels' names."""
+    seen, hooks = [], triton.knobs.runtime.launch_enter_hook
+    hooks.add(hook := lambda launch: seen.append(launch.get()["name"]))
+    try:
+        yield seen
+    finally:
+        hooks.remove(hook)
 
 
 def on_gpu(*values):

@@ -1,12 +1,10 @@
 """Launches that were bound once serve other tensors exactly as Triton's own launcher would."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 
 import pytest
 import torch
-import triton
 from cases import (
     DEVICE,
     FP8,
@@ -16,9 +14,9 @@ from cases import (
     make_layer,
     poisoned,
     randn,
-    random_4bit,
-    random_weights,
+    random_in,
     reference_moe,
+    through_triton,
 )
 
 import metashuffle_kernels as ms
@@ -34,8 +32,7 @@ SCHEMES = ["bf16", "fp16", "fp8-block", "fp8-static", "mxfp4", "nvfp4", "int4-32
 
 
 def weights_in(scheme, experts=8):
-    make = random_4bit if "4" in scheme else random_weights
-    return make(experts, 256, 128, scheme, biased=True)
+    return random_in(scheme, experts, 256, 128, biased=True)
 
 
 def views_in(value):
@@ -108,17 +105,6 @@ def test_overlaps_are_refused_in_a_call_of_a_known_form():
     layer(rows[:4], logits, out=beyond, workspace=memory)
     with pytest.raises(ValueError, match="workspace overlaps out"):
         layer(rows[:4], logits, out=inside, workspace=memory)
-
-
-@contextmanager
-def through_triton():
-    """Yields the names of the kernels that a profiler's hook sees."""
-    seen, hooks = [], triton.knobs.runtime.launch_enter_hook
-    hooks.add(hook := lambda launch: seen.append(launch.get()["name"]))
-    try:
-        yield seen
-    finally:
-        hooks.remove(hook)
 
 
 @pytest.fixture
