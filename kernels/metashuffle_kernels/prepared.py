@@ -92,7 +92,8 @@ class Prepared:
 
     def warm_up(self, parameters: Parameters, router_dtype: torch.dtype) -> None:
         self.provider.warm_up(example := self._example(parameters, router_dtype))
-        self.provider.warm_up(example._replace(batch=example.batch._replace(adapter_ids=None)))
+        if self.problem.adapter_slots:  # calls without ids have kernels of their own
+            self.provider.warm_up(example._replace(batch=example.batch._replace(adapter_ids=None)))
 
     def warm_up_batched(self, parameters: Parameters) -> None:
         """For what transports deliver: unquantised rows, and FP8 ones with either kind of scale."""

@@ -8,7 +8,7 @@ import re
 import sys
 
 import torch
-from cases import LLAMA4, dtype_of, random_4bit, random_adapters, random_weights
+from cases import LLAMA4, dtype_of, random_adapters, random_in
 from offline_compile import compile_for
 
 import metashuffle_kernels as ms
@@ -62,12 +62,12 @@ TOKENS = (1, 24, 32768)
 def launches(architecture, precision, routing, router_dtype, experts, width, options):
     """Each launch for one token, with the same one for many."""
     activation, biased = options.get("activation", ms.Activation()), "biased" in options
-    make = random_4bit if "4" in precision[:5] else random_weights
-    weights = make(experts, options.get("hidden", 2048), width, precision, activation.gated, biased)
+    hidden = options.get("hidden", 2048)
+    weights = random_in(precision, experts, hidden, width, gated=activation.gated, biased=biased)
     dtype = options.get("dtype", dtype_of(precision))
     parameters = Parameters(weights, correction_bias=torch.zeros(experts) if biased else None)
     if "rank" in options:
-        adapters = random_adapters(2, experts, options["rank"], 2048, width, dtype)
+        adapters = random_adapters(2, experts, options["rank"], hidden, width, dtype)
         parameters = parameters._replace(adapters=ms.Adapters(*adapters[: 4 + 2 * weights.gated]))
     spec = Spec(routing, dtype, activation, "precise" in options, fp8_activations="fp8" in options)
     problem = describe(spec, parameters)

@@ -14,7 +14,7 @@ from cases import (
     on_gpu,
     poisoned,
     randn,
-    random_4bit,
+    random_in,
     random_weights,
     reference_moe,
 )
@@ -117,9 +117,7 @@ def test_the_order_of_loads_changes_no_bit(order, width, precision):
 
 def on_hopper(force, precision="bf16", top_k=2):
     """The choice for three tokens, and the launches of a call that writes its output over x."""
-    parameters = Parameters(
-        (random_4bit if precision == "mxfp4" else random_weights)(4, 128, 128, precision)
-    )
+    parameters = Parameters(random_in(precision, 4, 128, 128))
     problem = describe(Spec(ms.Routing(top_k), dtype_of(precision), force=force), parameters)
     x, ids = randn(3, 128, dtype=dtype_of(precision)), torch.zeros(3, top_k, device=DEVICE).int()
     choice = tuning.choose(problem, HOPPER, len(x))

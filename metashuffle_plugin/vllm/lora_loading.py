@@ -14,24 +14,28 @@ from metashuffle_plugin.vllm.lora import leaf
 
 _UNSHARED = ", or name each expert's factors by its number and drop --enable-moe-shared-loras"
 
+# A layer, and the modules that vLLM looks for in it, each with the adapter's factors or None.
+_Parts = tuple[FusedMoEWithLoRA, dict[str, Any]]
+
 
 def check_adapter(
     name: str, adapter: LoRAModel, manager: LoRAModelManager, runners: dict[str, Any]
 ) -> None:
     """`runners` are our MoE layers in the manager's model, by name."""
+    found = [*_parts_by_layer(adapter, manager)]
     reason = (
-        _incomplete(adapter, manager)
-        or _unused(adapter, manager, runners)
-        or _misshapen(adapter, manager)
-        or _out_of_step(adapter, manager)
+        _incomplete(found)
+        or _unused(found, adapter, manager, runners)
+        or _misshapen(found, manager)
+        or _out_of_step(found, adapter, manager)
     )
     if reason:
         raise UnsupportedError(f"MetaShuffle cannot serve the LoRA adapter {name!r}: {reason}.")
 
 
-def _incomplete(adapter: LoRAModel, manager: LoRAModelManager) -> str | None:
+def _incomplete(found: list[_Parts]) -> str | None:
     """vLLM skips some of these, and fails on others once it has evicted another adapter."""
-    for _, parts in _parts_by_layer(adapter, manager):
+    for _, parts in found:
         missing = [name for name, factors in parts.items() if factors is None]
         if 0 < len(missing) < len(parts):
             return (
@@ -41,9 +45,11 @@ def _incomplete(adapter: LoRAModel, manager: LoRAModelManager) -> str | None:
     return None
 
 
-def _unused(adapter: LoRAModel, manager: LoRAModelManager, runners: dict[str, Any]) -> str | None:
+def _unused(
+    found: list[_Parts], adapter: LoRAModel, manager: LoRAModelManager, runners: dict[str, Any]
+) -> str | None:
     """The layers' last names decide what is in the experts, since adapters differ in prefixes."""
-    used = {id(each) for _, parts in _parts_by_layer(adapter, manager) for each in parts.values()}
+    used = {id(each) for _, parts in found for each in parts.values()}
     leaves = {leaf(name.removesuffix(".base_layer")) for name in runners}
     unused = [
         name
@@ -65,10 +71,10 @@ def _unused(adapter: LoRAModel, manager: LoRAModelManager, runners: dict[str, An
     return None
 
 
-def _misshapen(adapter: LoRAModel, manager: LoRAModelManager) -> str | None:
+def _misshapen(found: list[_Parts], manager: LoRAModelManager) -> str | None:
     """vLLM pads small factors, shares the first of a stack, and fails late on large ones."""
     projections = 2 if manager._is_non_gated_moe else 3
-    for layer, parts in _parts_by_layer(adapter, manager):
+    for layer, parts in found:
         fused = next(iter(parts)).endswith(".base_layer")
         ranks: dict[int, int] = {}  # All experts have the same for one projection.
         for place, (name, factors) in enumerate(parts.items()):
@@ -109,7 +115,7 @@ def _shapes(
     return [rank, inner], [rows, rank]
 
 
-def _out_of_step(adapter: LoRAModel, manager: LoRAModelManager) -> str | None:
+def _out_of_step(found: list[_Parts], adapter: LoRAModel, manager: LoRAModelManager) -> str | None:
     """Rows name their adapter by its slot, and data-parallel ranks each evict by themselves."""
     layers = {name: layer for name, layer in _layers(manager) if layer.moe_config.dp_size > 1}
     others = [other for other in manager.list_adapters().values() if other.id != adapter.id]
@@ -118,7 +124,7 @@ def _out_of_step(adapter: LoRAModel, manager: LoRAModelManager) -> str | None:
     manager.metashuffle_swapped = swapped
     if not layers or (len(others) < manager.lora_slots and not swapped):
         return None
-    new = (factors for _, parts in _parts_by_layer(adapter, manager) for factors in parts.values())
+    new = (factors for _, parts in found for factors in parts.values())
     held = (manager._get_lora_layer_weights(other, name) for other in others for name in layers)
     if not any(new) and not any(held):
         manager.metashuffle_swapped = True
@@ -138,10 +144,8 @@ def _layers(manager: LoRAModelManager) -> Iterator[tuple[str, FusedMoEWithLoRA]]
     return ((name, m) for name, m in manager.modules.items() if isinstance(m, FusedMoEWithLoRA))
 
 
-def _parts_by_layer(
-    adapter: LoRAModel, manager: LoRAModelManager
-) -> Iterator[tuple[FusedMoEWithLoRA, dict[str, Any]]]:
-    """The modules that vLLM looks for on any rank, each with the adapter's factors or None."""
+def _parts_by_layer(adapter: LoRAModel, manager: LoRAModelManager) -> Iterator[_Parts]:
+    """With the modules of every rank's experts."""
     converted = manager.lora_config.enable_mixed_moe_lora_format and adapter.is_3d_lora_weight
     for name, layer in _layers(manager):
         fused, forms = isinstance(layer, FusedMoE3DWithLoRA), []

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from metashuffle_kernels.compile_time import constants
+from metashuffle_kernels.sizes import most_tiles
 from metashuffle_kernels.stages.deltas import Selection, slot_of
 from metashuffle_kernels.stages.launch import Launch, release_next, wait_for_previous
 from metashuffle_kernels.stages.route.plan import STRIP_COUNTER, Plan, load_work
@@ -40,10 +41,8 @@ def new_strips(
 ) -> Strips:
     if plan is None:
         return Strips(routes, None, None, None, *constants(height))
-    # In the worst case, one route opens each slot's first strip in a tile, and `height` the next.
     count = routes.ids.numel()
-    opened = min(count, len(plan.tiles) * slots)
-    entries = ints(opened + (count - opened) // height, _FIELDS.value)
+    entries = ints(most_tiles(count, len(plan.tiles) * slots, height), _FIELDS.value)
     return Strips(routes, plan, ints(count), entries, *constants(height))
 
 

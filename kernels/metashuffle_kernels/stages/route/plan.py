@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from metashuffle_kernels.compile_time import constants
+from metashuffle_kernels.sizes import most_tiles
 
 _TILE_FIELDS = tl.constexpr(4)  # those of an `Entry`
 COUNTERS, STRIP_COUNTER, FIRST_PROGRESS = constants(256, 3, 4)
@@ -46,9 +47,7 @@ class Work(NamedTuple):
 
 def new_plan(ints: Callable[..., torch.Tensor], routes: int, experts: int, block_m: int) -> Plan:
     """One without lists of routes, in int32 tensors of the shapes that `ints` is given."""
-    # In the worst routing, one route opens each expert's first tile, and block_m the next.
-    busy = min(routes, experts)
-    tiles = ints(busy + (routes - busy) // block_m, _TILE_FIELDS.value)
+    tiles = ints(most_tiles(routes, experts, block_m), _TILE_FIELDS.value)
     return Plan(None, None, None, tiles, ints(COUNTERS.value), *constants(block_m))
 
 
