@@ -6,11 +6,13 @@ import pytest
 import served_models
 import torch
 from check_cases import QUANTIZATIONS, TWENTY, carrier, quantization_of, verdict
+from checkpoints import Model, write_config
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
+from vllm_adapted import expert_lora_on_the_cpu
 from vllm_blocks import engine_config
 
 pytestmark = pytest.mark.usefixtures("single_rank")
@@ -80,3 +82,25 @@ def test_check_says_yes_to_the_formats_that_start(name, tp, tmp_path, monkeypatc
         failure = error
     assert not said["doubts"]
     assert said["served"] == (failure is None), (said["summary"], failure)
+
+
+def refuses_expert_adapters(folder, *options):
+    notes = verdict(folder, "--engine", "vllm", "--lora", *options)["notes"]
+    return "routed experts are refused" in notes[-1]
+
+
+@pytest.mark.parametrize(("precision", "tp"), [("block", 4), ("block", 8), ("bf16", 8)])
+def test_check_says_which_shards_take_adapters(precision, tp, tmp_path):
+    model, heads = Model("qwen3", precision, width=640), {"num_attention_heads": 8}
+    config = engine_config(write_config(model, tmp_path, **heads), enable_lora=True)
+    with expert_lora_on_the_cpu():
+        layer = build(config, config.quant_config, 8, 2, 256, 640, tp_size=tp)
+    assert refuses_expert_adapters(tmp_path, "--tp", tp) == bool(layer.metashuffle_lora_obstacle)
+
+
+@pytest.mark.parametrize(("tp", "dp"), [(1, 4), (2, 2), (4, 1)])
+def test_check_says_which_ranks_split_sequences_without_their_adapters(tp, dp, tmp_path):
+    sizes = {"tensor_parallel_size": tp, "data_parallel_size": dp}
+    config = engine_config(carrier(tmp_path, None), enable_expert_parallel=True, **sizes)
+    splits = config.parallel_config.use_sequence_parallel_moe
+    assert refuses_expert_adapters(tmp_path, "--tp", tp, "--ep", tp * dp) == splits

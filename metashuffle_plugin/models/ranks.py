@@ -55,6 +55,12 @@ def refusals(model: ModelExperts, engine: Engine, tp: int, ep: int) -> Iterator[
         yield f"TP {tp} leaves a width of {width}, and its scales need a multiple of {step}"
 
 
+def pads_fp8(model: ModelExperts, engine: Engine, tp: int, ep: int) -> bool:
+    stored, local = model.quantization, share(model, engine, tp, ep)
+    is_fp8 = stored is not None and stored.scheme == FP8
+    return is_fp8 and local.local_width * max(1, tp // ep) > model.width
+
+
 def even_share(model: ModelExperts, tp: int, ep: int) -> ModelExperts:
     """Raises InputError unless all ranks get the same. Of all scales, only FP8's are refined."""
 

@@ -48,12 +48,19 @@ def doubts(model: ModelExperts, engine: Engine) -> list[str]:
 
 def lora_note(model: ModelExperts, deployment: Deployment) -> str:
     """Adapters that leave the routed experts alone work wherever the model is served."""
-    engine, _, ep, backend, _ = deployment
+    engine, tp, ep, backend, _ = deployment
     refused = "LoRA adapters that change the routed experts are refused:"
     if backend in _ADAPTERS[engine].ALL_TO_ALL[1:]:
         return f"{refused} {backend} sends rows without their adapters."
     if model.experts % ep:
         return f"{refused} {engine.name} cannot split their {model.experts} over {ep} ranks."
+    if ranks.pads_fp8(model, engine, tp, ep):
+        return f"{refused} vLLM pads these FP8 shards, but not adapters; use fewer ranks."
+    if engine == VLLM and 1 < tp < ep:
+        return (
+            f"{refused} with both tensor and data parallelism, vLLM splits most models' sequences "
+            "without their adapters; use --tp 1, or as many as --ep."
+        )
     page = f"docs/{engine.name.lower()}.md"
     return f"LoRA adapters may change the routed experts too, but for the options in {page}."
 
