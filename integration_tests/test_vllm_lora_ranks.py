@@ -100,16 +100,18 @@ class Rank:
         self.assert_right(served)
 
         served.manager.remove_all_adapters()
-        for number in (4, 5, 6):
+        # Each rank has last served another adapter, so rank 0 keeps 4 and 6, and rank 1 5 and 6.
+        for number in (4, 5, 4 + self.rank, 6):
             served.manager.add_adapter(served.request(number, attention))
         on_experts = served.request(1, {}).lora_path
-        # The slots may now differ between ranks, so not even a loaded adapter's may take experts.
-        with pytest.raises(ValueError, match=r"already swapped .* restart with a --max-loras"):
+        swapped = r"already swapped .* restart with a --max-loras"
+        with pytest.raises(ValueError, match=swapped):
             served.manager.add_adapter(LoRARequest("new", 6, on_experts, load_inplace=True))
-        served.manager.remove_all_adapters()
-        for number in (1, 2):
-            served.add(number)
-        self.assert_right(served)
+        for number in (4, 6):
+            served.manager.remove_adapter(number)
+        assert served.manager.list_adapters() == [set(), {5}][self.rank]
+        with pytest.raises(ValueError, match=swapped):
+            served.manager.add_adapter(LoRARequest("new", 7, on_experts))
 
     def ranks_refuse_alike(self) -> None:
         """Also the rank that holds none of the experts at fault."""

@@ -119,9 +119,8 @@ def _out_of_step(found: list[_Parts], adapter: LoRAModel, manager: LoRAModelMana
     """Rows name their adapter by its slot, and data-parallel ranks each evict by themselves."""
     layers = {name: layer for name, layer in _layers(manager) if layer.moe_config.dp_size > 1}
     others = [other for other in manager.list_adapters().values() if other.id != adapter.id]
-    # After a swap the ranks' slots may differ, until all are empty again.
-    swapped = getattr(manager, "metashuffle_swapped", False) and bool(manager.list_adapters())
-    manager.metashuffle_swapped = swapped
+    # After a swap the ranks' slots may differ for good: an empty rank cannot tell that all are.
+    swapped = getattr(manager, "metashuffle_swapped", False)
     if not layers or (len(others) < manager.lora_slots and not swapped):
         return None
     new = (factors for _, parts in found for factors in parts.values())
