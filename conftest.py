@@ -15,12 +15,18 @@ if not HAS_GPU:
     interpreter_fixes.apply()
 
 
+def is_integration(item):
+    return item.path.parent.name == "integration_tests"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The tests of an integration file share costly fixtures, so one worker takes them all."""
     for item in items:
-        if item.path.parent.name == "integration_tests":
+        if is_integration(item):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    # The longest go first, so that the workers end together.
+    items.sort(key=lambda item: (item.path.stem != "test_compilation", not is_integration(item)))
 
 
 def pytest_runtest_setup(item):

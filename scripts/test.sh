@@ -13,6 +13,7 @@ unset PYTHONDONTWRITEBYTECODE
 
 [ -x .venv/bin/uv ] || { python3 -m venv .venv && .venv/bin/pip install --quiet uv; }
 install() { .venv/bin/uv pip install --quiet --python "$1/bin/python" "${@:2}"; }
+parallel=(--numprocesses logical --maxprocesses 8 --dist loadgroup --no-loadscope-reorder)
 
 main() {
     install .venv --editable '.[vllm,bench,dev]'
@@ -23,8 +24,7 @@ main() {
         install .venv --no-deps --target ".venv/triton-$version" "triton==$version.*"
         tritons+=:$PWD/.venv/triton-$version
     done
-    METASHUFFLE_TEST_TRITONS=$tritons .venv/bin/python -m pytest \
-        --numprocesses logical --maxprocesses 8 --dist loadgroup "$@"
+    METASHUFFLE_TEST_TRITONS=$tritons .venv/bin/python -m pytest "${parallel[@]}" "$@"
 }
 
 sglang() {
@@ -32,10 +32,11 @@ sglang() {
     install .venv-sglang --editable . --requirements integration_tests/sglang-requirements.txt
     if .venv-sglang/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
         install .venv-sglang sglang==1.0.1
+        parallel=()  # One server at a time.
     else
         install .venv-sglang --no-deps sglang==1.0.1
     fi
-    .venv-sglang/bin/python -m pytest integration_tests/test_sglang_*.py "$@"
+    .venv-sglang/bin/python -m pytest "${parallel[@]}" integration_tests/test_sglang_*.py "$@"
 }
 
 case ${1:-} in
