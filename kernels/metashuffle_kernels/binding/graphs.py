@@ -18,7 +18,7 @@ class _Graph(NamedTuple):
 
 
 class Graphs:
-    """Those of one list of kernels, for all sizes of call.
+    """Those of one list of kernels, for all sizes of call in a bucket.
 
     A graph never runs twice at once, so each stream has its own. Like the kernels, they last as
     long as the process.
