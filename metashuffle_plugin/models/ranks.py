@@ -22,7 +22,7 @@ def check_sizes(tp: int, ep: int) -> None:
 
 def share(model: ModelExperts, engine: Engine, tp: int, ep: int) -> ModelExperts:
     """The fullest rank's experts. More EP than TP implies data parallelism."""
-    stored, width = model.quantization, model.width // max(1, tp // ep)
+    stored, width = model.quantization, model.width // _shards(tp, ep)
     if stored and stored.block and width < model.width:
         rows, columns = stored.block
         if _is_padded(model, engine, width, ep):
@@ -40,7 +40,7 @@ def refusals(model: ModelExperts, engine: Engine, tp: int, ep: int) -> Iterator[
         yield f"vLLM spreads whole experts over all {tp} ranks, and not over {ep}"
     uneven = list(_uneven_shards(model, tp, ep))
     yield from uneven
-    stored, width = model.quantization, model.width // max(1, tp // ep)
+    stored, width = model.quantization, model.width // _shards(tp, ep)
     if uneven or not (stored and stored.block) or width == model.width:
         return
     if _is_padded(model, engine, width, ep):
@@ -58,7 +58,7 @@ def refusals(model: ModelExperts, engine: Engine, tp: int, ep: int) -> Iterator[
 def pads_fp8(model: ModelExperts, engine: Engine, tp: int, ep: int) -> bool:
     stored, local = model.quantization, share(model, engine, tp, ep)
     is_fp8 = stored is not None and stored.scheme == FP8
-    return is_fp8 and local.local_width * max(1, tp // ep) > model.width
+    return is_fp8 and local.local_width * _shards(tp, ep) > model.width
 
 
 def even_share(model: ModelExperts, tp: int, ep: int) -> ModelExperts:
@@ -77,6 +77,11 @@ def even_share(model: ModelExperts, tp: int, ep: int) -> ModelExperts:
     return local if stored and stored.scheme == FP8 else replace(local, quantization=stored)
 
 
+def _shards(tp: int, ep: int) -> int:
+    """How many ranks split one expert's width."""
+    return max(1, tp // ep)
+
+
 def _uneven_experts(model: ModelExperts, ep: int) -> Iterator[str]:
     if model.experts % ep:
         yield f"EP {ep} does not divide the {model.experts} experts"
@@ -85,7 +90,7 @@ def _uneven_experts(model: ModelExperts, ep: int) -> Iterator[str]:
 def _uneven_shards(model: ModelExperts, tp: int, ep: int) -> Iterator[str]:
     if tp % ep and ep % tp:
         yield f"neither of TP {tp} and EP {ep} divides the other"
-    elif model.width % max(1, tp // ep):
+    elif model.width % _shards(tp, ep):
         layout = f"TP {tp}" if ep == 1 else f"TP {tp} over EP {ep}"
         yield f"{layout} does not divide the expert width {model.width}"
     if model.heads % tp:
