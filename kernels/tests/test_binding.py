@@ -216,18 +216,18 @@ def test_a_green_contexts_stream_gets_no_graph(as_graphs):
 
 
 @pytest.mark.gpu
-def test_a_graph_that_the_driver_refuses_is_reported_once(monkeypatch, caplog, as_graphs):
+def test_graphs_that_the_driver_refuses_are_freed_and_reported_once(monkeypatch, caplog, as_graphs):
+    called, call = [], driver.call
+    monkeypatch.setattr(driver, "call", lambda *a: called.append(a[0]) or call(*a))
     monkeypatch.setattr(driver, "edge", lambda _chained: bytes([255] * 8))
     weights, routing = weights_in("bf16", experts=5), ms.Routing(2)
-    x, logits = (randn(2, n, dtype=torch.bfloat16) for n in (256, 5))
-    layer, want = (
-        make_layer(weights, routing, "bf16", 2),
-        reference_moe(x, logits, weights, routing),
-    )
-    for _ in range(2):
-        assert_rows_close(layer(x, logits), want, "bf16")
+    layer = make_layer(weights, routing, "bf16", 2)
+    for tokens in (1, 2, 2):
+        x, logits = (randn(tokens, n, dtype=torch.bfloat16) for n in (256, 5))
+        assert_rows_close(layer(x, logits), reference_moe(x, logits, weights, routing), "bf16")
     assert caplog.text.count("cuGraphAddDependencies") == 1
-    assert as_graphs == [False, False]
+    assert called.count("cuGraphCreate") == called.count("cuGraphDestroy") == 2
+    assert as_graphs == [False] * 3
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -54,14 +55,17 @@ class Graphs:
         driver.call("cuStreamGetCtx", stream, byref(owner := c_void_p()))
         if owner.value != self._context.value:  # a green one, whose share of SMs a graph ignores
             return None
+        graph = c_void_p()
         try:
-            return self._build(kernels)
+            driver.call("cuGraphCreate", byref(graph), 0)
+            return self._build(graph, kernels)
         except RuntimeError as error:  # such as for memory, of which launches need none
-            _log.warning("MetaShuffle: %s, so some eager calls take the host longer", error)
+            if graph:
+                driver.call("cuGraphDestroy", graph)
+            _warn_once(str(error))
             return None
 
-    def _build(self, kernels: Sequence[object]) -> _Graph:
-        driver.call("cuGraphCreate", byref(graph := c_void_p()), 0)
+    def _build(self, graph: c_void_p, kernels: Sequence[object]) -> _Graph:
         nodes, edge = [c_void_p() for _ in kernels], driver.edge(self._chained)
         for node, kernel in zip(nodes, kernels, strict=True):
             driver.call("cuGraphAddKernelNode_v2", byref(node), graph, None, c_size_t(0), kernel)
@@ -71,3 +75,8 @@ class Graphs:
         with driver.beside_captures():
             driver.call("cuGraphInstantiateWithFlags", byref(executable), graph, c_uint64(0))
         return _Graph(executable, nodes)
+
+
+@cache
+def _warn_once(error: str) -> None:
+    _log.warning("MetaShuffle: %s, so some eager calls take the host longer", error)
