@@ -52,7 +52,8 @@ in_engine() {
 }
 
 over_deepep() {
-    has "$vllm_python" deep_ep && (($(nvidia-smi -L | wc -l) > 1)) ||
+    has "$vllm_python" deep_ep &&
+        "$vllm_python" -c 'import sys, torch; sys.exit(torch.cuda.device_count() < 2)' ||
         { echo "it needs two GPUs and the package deep_ep"; return $SKIPPED; }
     in_engine vllm integration_tests/test_vllm_serve_deepep.py
 }
