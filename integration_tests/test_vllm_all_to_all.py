@@ -10,6 +10,7 @@ import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -237,6 +238,22 @@ def check_refusals(folder: Path, rank: int) -> None:
         bare_layer(configure(folder, rank, THROUGHPUT, dtype="float16"), params_dtype=torch.float16)
 
 
+def check_many_ranks(folder: Path, rank: int) -> None:
+    """A layer's config, widened to more ranks than there are, each with 16,384 tokens."""
+    config = configure(folder, rank, THROUGHPUT)
+    layer = bare_layer(config, experts=128).moe_config
+
+    def refusal(count: int) -> str | None:
+        wide = copy(layer)
+        wide.moe_parallel_config = replace(layer.moe_parallel_config, dp_size=count, ep_size=count)
+        wide.max_num_tokens = 16384
+        with set_current_vllm_config(config):
+            return ranks.refusal(wide)
+
+    assert refusal(32) is refusal(64) is None
+    assert "can reach 2097152 tokens, and the limit is 1048576" in refusal(128)
+
+
 if __name__ == "__main__":
     import deep_ep_wire
     import interpreter_fixes
@@ -253,6 +270,8 @@ if __name__ == "__main__":
     from vllm.v1.worker import ubatching
     from vllm_blocks import Loaded, bare_layer, engine_config
     from vllm_probe import Probe
+
+    from metashuffle_plugin.vllm import ranks
 
     deep_ep_wire.install()
     from vllm.model_executor.layers.fused_moe.prepare_finalize import (
@@ -279,4 +298,5 @@ if __name__ == "__main__":
         if name in BALANCED:
             mode.balanced()
     check_refusals(root / "low-latency-bf16", this)
+    check_many_ranks(root / "low-latency-bf16", this)
     print("passed: refusals", flush=True)
