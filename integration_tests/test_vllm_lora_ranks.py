@@ -33,6 +33,9 @@ LAYOUTS = {
 CHECKS = (
     "reload_under_data_parallelism",
     "no_swaps_under_data_parallelism",
+    "a_load_that_fails_on_one_host",
+    "a_load_that_fails_on_the_only_host",
+    "a_reload_keeps_its_slot",
     "ranks_refuse_alike",
     "obstacles",
 )
@@ -62,7 +65,12 @@ class Rank:
         self.folder, self.rank = folder, rank
 
     def configure(self, model: Model, options: dict):
-        return vllm_cpu_ranks.configure(checkpoint(self.folder, model), self.rank, LORA | options)
+        config = vllm_cpu_ranks.configure(checkpoint(self.folder, model), self.rank, LORA | options)
+        # A rank that is given its number counts as alone on its host, unlike those of one server.
+        parallel = config.parallel_config
+        local = options.get("data_parallel_size_local", parallel.data_parallel_size)
+        parallel.data_parallel_size_local = local
+        return config
 
     def serve(self, model: Model, options: dict, form: str = "2d"):
         """With two adapters, which a server would load on all ranks."""
@@ -113,6 +121,37 @@ class Rank:
         with pytest.raises(ValueError, match=swapped):
             served.manager.add_adapter(LoRARequest("new", 7, on_experts))
 
+    def miss_an_adapter(self, served) -> None:
+        with pytest.raises(LoRAAdapterNotFoundError):
+            served.manager.add_adapter(LoRARequest("absent", 3, str(self.folder / "absent")))
+
+    def a_load_that_fails_on_one_host(self) -> None:
+        served = self.serve(QWEN3, DATA | {"data_parallel_size_local": 1, "max_loras": 4})
+        if self.rank == 0:
+            served.add(3)
+        else:
+            self.miss_an_adapter(served)
+            with pytest.raises(ValueError, match=r"failed to load 'absent', .* on every host"):
+                served.add(4)
+        served.manager.add_adapter(served.request(2, {}, load_inplace=True))
+        self.assert_right(served)
+
+    def a_load_that_fails_on_the_only_host(self) -> None:
+        served = self.serve(QWEN3, DATA)
+        served.manager.remove_adapter(2)
+        self.miss_an_adapter(served)
+        served.add(2)
+        self.assert_right(served)
+
+    def a_reload_keeps_its_slot(self) -> None:
+        served = self.serve(QWEN3, DATA)
+        served.manager.remove_adapter(1)
+        if self.rank == 0:  # As for a request that this rank serves.
+            with pytest.raises(ValueError, match="slot of a removed adapter; remove it too"):
+                served.manager.add_adapter(served.request(2, {}, load_inplace=True))
+        served.add(1)
+        self.assert_right(served)
+
     def ranks_refuse_alike(self) -> None:
         """Also the rank that holds none of the experts at fault."""
         served = self.serve(QWEN3, DATA | EXPERT)
@@ -153,6 +192,7 @@ if __name__ == "__main__":
 
     import vllm_adapters
     import vllm_cpu_ranks
+    from vllm.exceptions import LoRAAdapterNotFoundError
     from vllm.lora.request import LoRARequest
     from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
     from vllm_adapted import LORA, Adapted, expert_lora_on_the_cpu

@@ -20,6 +20,7 @@ from metashuffle_plugin.vllm import (
     lora,
     lora_wrapping,
     oracles,
+    ranks,
     routing,
     sources,
     translation,
@@ -67,6 +68,7 @@ def choose_experts(layer: RoutedExperts, router: object) -> None:
     vLLM builds the experts after the load, and gives adapters to none that route by themselves.
     """
     layer.metashuffle_lora_obstacle = lora.obstacle(layer) if lora.is_on() else None
+    layer.metashuffle_on_many_hosts = ranks.may_span_hosts()
     if lora.is_on() and layer.metashuffle_lora_obstacle is None:
         layer.quant_method.experts_cls = MetaShuffleAdaptedExperts
     elif routing.can_replace(router, layer):

@@ -113,13 +113,10 @@ def _check_adapter(load: Any, manager: Any, request: Any) -> Any:
     if not (ours := {name: module for name, module in modules if _is_our_runner(module)}):
         return load(manager, request)
 
-    from metashuffle_plugin.vllm.lora_loading import check_adapter
+    from metashuffle_plugin.vllm.lora_loading import load_checked
 
-    # Ranks that read only their own experts would reach different verdicts, and so different slots.
-    manager._adapter_manager.moe_ep_load_spec = None
-    adapter = load(manager, request)
-    check_adapter(request.lora_name, adapter, manager._adapter_manager, ours)
-    return adapter
+    name, slots = request.lora_name, manager._adapter_manager
+    return load_checked(name, lambda: load(manager, request), slots, ours)
 
 
 def _is_our_runner(module: Any) -> bool:

@@ -1,6 +1,6 @@
 """Refuse a LoRA adapter as it is loaded, if vLLM would drop or misplace its part in the experts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm.lora.layers import FusedMoE3DWithLoRA, FusedMoEWithLoRA
@@ -18,19 +18,29 @@ _UNSHARED = ", or name each expert's factors by its number and drop --enable-moe
 _Parts = tuple[FusedMoEWithLoRA, dict[str, Any]]
 
 
-def check_adapter(
-    name: str, adapter: LoRAModel, manager: LoRAModelManager, runners: dict[str, Any]
-) -> None:
+def load_checked(
+    name: str, load: Callable[[], LoRAModel], manager: LoRAModelManager, runners: dict[str, Any]
+) -> LoRAModel:
     """`runners` are our MoE layers in the manager's model, by name."""
+    # Ranks that read only their own experts would reach different verdicts, and so different slots.
+    manager.moe_ep_load_spec = None
+    try:
+        adapter = load()
+    except Exception:
+        if any(runner.routed_experts.metashuffle_on_many_hosts for runner in runners.values()):
+            manager.metashuffle_missed = name  # Another host may have had the files.
+        raise
     found = [*_parts_by_layer(adapter, manager)]
     reason = (
         _incomplete(found)
         or _unused(found, adapter, manager, runners)
         or _misshapen(found, manager)
+        or _other_slot(adapter, manager)
         or _out_of_step(found, adapter, manager)
     )
     if reason:
         raise UnsupportedError(f"MetaShuffle cannot serve the LoRA adapter {name!r}: {reason}.")
+    return adapter
 
 
 def _incomplete(found: list[_Parts]) -> str | None:
@@ -115,9 +125,28 @@ def _shapes(
     return [rank, inner], [rows, rank]
 
 
+def _other_slot(adapter: LoRAModel, manager: LoRAModelManager) -> str | None:
+    """Rows name their adapter by its slot, so all data-parallel ranks must give it the same."""
+    if not _data_parallel(manager) or getattr(manager, "metashuffle_swapped", False):
+        return None  # After a swap, no adapter changes the experts.
+    slots, missed = manager.lora_index_to_id, getattr(manager, "metashuffle_missed", None)
+    if adapter.id not in slots and missed is not None:
+        return (
+            f"this data-parallel rank failed to load {missed!r}, which may hold a slot on another "
+            "host; restart, with each adapter's files on every host"
+        )
+    # vLLM reloads into the first free slot, and for a request only on the rank that serves it.
+    if adapter.id in slots and None in slots[: slots.index(adapter.id)]:
+        return (
+            "under data parallelism load_inplace cannot move it to the slot of a removed adapter; "
+            "remove it too, and add it again"
+        )
+    return None
+
+
 def _out_of_step(found: list[_Parts], adapter: LoRAModel, manager: LoRAModelManager) -> str | None:
-    """Rows name their adapter by its slot, and data-parallel ranks each evict by themselves."""
-    layers = {name: layer for name, layer in _layers(manager) if layer.moe_config.dp_size > 1}
+    """Data-parallel ranks each evict by themselves."""
+    layers = _data_parallel(manager)
     others = [other for other in manager.list_adapters().values() if other.id != adapter.id]
     # After a swap the ranks' slots may differ for good: an empty rank cannot tell that all are.
     swapped = getattr(manager, "metashuffle_swapped", False)
@@ -137,6 +166,10 @@ def _out_of_step(found: list[_Parts], adapter: LoRAModel, manager: LoRAModelMana
         "under data parallelism vLLM cannot swap adapters once one of them changes routed experts, "
         f"and all {manager.lora_slots} slots are taken; raise --max-loras"
     )
+
+
+def _data_parallel(manager: LoRAModelManager) -> list[str]:
+    return [name for name, layer in _layers(manager) if layer.moe_config.dp_size > 1]
 
 
 def _layers(manager: LoRAModelManager) -> Iterator[tuple[str, FusedMoEWithLoRA]]:

@@ -53,6 +53,13 @@ def rows_travel(config: FusedMoEConfig) -> bool:
     return max(config.dp_size, config.pcp_size, config.sp_size) > 1
 
 
+def may_span_hosts() -> bool:
+    """Of the data-parallel ranks. Ray places them itself."""
+    parallel = get_current_vllm_config().parallel_config
+    elsewhere = parallel.data_parallel_size - parallel.data_parallel_size_local
+    return bool(elsewhere > 0 or parallel.data_parallel_backend == "ray")
+
+
 def input_scale_group(config: FusedMoEConfig, quant: FusedMoEQuantConfig) -> int | None:
     """The columns that share a scale if rows are to travel as FP8, or None to have them whole.
 
