@@ -23,6 +23,8 @@ import metashuffle_kernels as ms
 from metashuffle_kernels import paths, tuning
 from metashuffle_kernels.problem import Batch, Call, Parameters, Spec, describe
 from metashuffle_kernels.stages.launch import check_chain
+from metashuffle_kernels.tuning import sm90
+from metashuffle_kernels.tuning.choice import GemmShape, Load
 from metashuffle_kernels.tuning.target import Target
 
 HOPPER = Target(90, sms=132)
@@ -124,6 +126,13 @@ def on_hopper(force, precision="bf16", top_k=2):
     return choice, paths.forward(
         problem, choice, Call(parameters, Batch(x, None, ids, ids * 1.0), x)
     )
+
+
+@pytest.mark.parametrize(("experts", "panel"), [(8, 64), (32, 128)])
+def test_few_long_tiles_of_a_down_gemm_are_halved_and_stay_paired(experts, panel):
+    down = GemmShape(7168, 2048, 1, scale_inner=128, scale_channels=128)  # DeepSeek-V3's
+    tiling = sm90.tiling(down, Load(experts, rows=48), 128, HOPPER.sms)
+    assert (tiling.block_n, tiling.paired_rows) == (panel, 48)
 
 
 def test_what_is_forced_is_chosen():

@@ -78,7 +78,8 @@ def _pipelined_tiling(shape: GemmShape, load: Load, block_m: int, block_k: int, 
     # A band pays where one expert's weights would not stay in L2 from one tile to the next.
     matrix_bytes = shape.parts * shape.channels * shape.inner * shape.item_bytes
     band = 8 if matrix_bytes > 8 << 20 else 1
-    panel = 64 if _narrow_panels_pay(shape, load) else 128
+    halved = _halving_pays(shape, load, sms)
+    panel = 64 if halved or _narrow_panels_pay(shape, load) else 128
     ring_bytes = _SHARED_BYTES - block_m * 128 * shape.out_bytes
     stages = min(ring_bytes // ((block_m + 2 * panel) * block_k * shape.item_bytes), _MOST_STAGES)
     # A claim takes longer than a tile of one stage. Fewer claims must still even out the blocks.
@@ -86,10 +87,17 @@ def _pipelined_tiling(shape: GemmShape, load: Load, block_m: int, block_k: int, 
     span = 2 if shape.inner <= block_k and tiles >= 16 * sms else 1
     # Pairs leave less of the ring loaded. They pay on long channels, while memory is the limit.
     large = 2 * panel * block_k * shape.item_bytes >= 32 << 10 and shape.inner >= 16 * block_k
-    paired_rows = _PAIRED_ROWS if large and load.rows <= _PAIRED_ROWS else 0
+    paired_rows = _PAIRED_ROWS if (large or halved) and load.rows <= _PAIRED_ROWS else 0
     return Tiling(
         panel, block_k, stages, band=band, tma=True, blocks=sms, span=span, paired_rows=paired_rows
     )
+
+
+def _halving_pays(shape: GemmShape, load: Load, sms: int) -> bool:
+    """A down GEMM in block FP8 ends unevenly if its tiles are long and make under two waves."""
+    blocks = shape.scale_channels == shape.scale_inner == 128 and not shape.requantized
+    few = load.busy * cdiv(shape.channels, 256) < 2 * sms
+    return blocks and shape.parts == 1 and few and shape.inner >= 2048 and load.rows <= _PAIRED_ROWS
 
 
 def _narrow_panels_pay(shape: GemmShape, load: Load) -> bool:
