@@ -36,6 +36,7 @@ CHECKS = (
     "a_load_that_fails_on_one_host",
     "a_load_that_fails_on_the_only_host",
     "a_reload_keeps_its_slot",
+    "a_failed_reload_holds_up_no_other",
     "ranks_refuse_alike",
     "obstacles",
 )
@@ -150,6 +151,15 @@ class Rank:
             with pytest.raises(ValueError, match="slot of a removed adapter; remove it too"):
                 served.manager.add_adapter(served.request(2, {}, load_inplace=True))
         served.add(1)
+        self.assert_right(served)
+
+    def a_failed_reload_holds_up_no_other(self) -> None:
+        served = self.serve(QWEN3, DATA | {"data_parallel_size_local": 1})
+        served.manager.remove_adapter(2)
+        absent = LoRARequest("absent", 1, str(self.folder / "absent"), load_inplace=True)
+        with pytest.raises(LoRAAdapterNotFoundError):
+            served.manager.add_adapter(absent)
+        served.add(2)
         self.assert_right(served)
 
     def ranks_refuse_alike(self) -> None:

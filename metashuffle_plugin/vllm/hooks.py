@@ -115,8 +115,7 @@ def _check_adapter(load: Any, manager: Any, request: Any) -> Any:
 
     from metashuffle_plugin.vllm.lora_loading import load_checked
 
-    name, slots = request.lora_name, manager._adapter_manager
-    return load_checked(name, lambda: load(manager, request), slots, ours)
+    return load_checked(request, lambda: load(manager, request), manager._adapter_manager, ours)
 
 
 def _is_our_runner(module: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from vllm.lora.layers import FusedMoE3DWithLoRA, FusedMoEWithLoRA
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.model_manager import LoRAModelManager
+from vllm.lora.request import LoRARequest
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from metashuffle_plugin.hosts.fallback import UnsupportedError
@@ -19,15 +20,19 @@ _Parts = tuple[FusedMoEWithLoRA, dict[str, Any]]
 
 
 def load_checked(
-    name: str, load: Callable[[], LoRAModel], manager: LoRAModelManager, runners: dict[str, Any]
+    request: LoRARequest,
+    load: Callable[[], LoRAModel],
+    manager: LoRAModelManager,
+    runners: dict[str, Any],
 ) -> LoRAModel:
     """`runners` are our MoE layers in the manager's model, by name."""
     # Ranks that read only their own experts would reach different verdicts, and so different slots.
     manager.moe_ep_load_spec = None
+    name, new = request.lora_name, request.lora_int_id not in manager.lora_index_to_id
     try:
         adapter = load()
     except Exception:
-        if any(runner.routed_experts.metashuffle_on_many_hosts for runner in runners.values()):
+        if new and any(each.routed_experts.metashuffle_on_many_hosts for each in runners.values()):
             manager.metashuffle_missed = name  # Another host may have had the files.
         raise
     found = [*_parts_by_layer(adapter, manager)]
@@ -133,7 +138,7 @@ def _other_slot(adapter: LoRAModel, manager: LoRAModelManager) -> str | None:
     if adapter.id not in slots and missed is not None:
         return (
             f"this data-parallel rank failed to load {missed!r}, which may hold a slot on another "
-            "host; restart, with each adapter's files on every host"
+            "host; restart, with each adapter valid and its files on every host"
         )
     # vLLM reloads into the first free slot, and for a request only on the rank that serves it.
     if adapter.id in slots and None in slots[: slots.index(adapter.id)]:
