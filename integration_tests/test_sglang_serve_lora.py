@@ -6,6 +6,7 @@ All servers start together, so run this file in one process, with `-s` to see th
 import contextlib
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import logprobs
 import pytest
@@ -22,11 +23,12 @@ from tolerances import SERVED_ERROR
 
 pytestmark = pytest.mark.gpu
 
-# The model, and SGLang's LoRA backend.
+# The model, and SGLang's LoRA backend. No route flips, so every position must agree.
+pinned = partial(Model, pinned_routes=True)
 SERVERS = {
-    "bf16": (Model("qwen3", "bf16", 1024, layers=2), "csgmv"),
-    "fp8-blocks": (Model("qwen3", "block", 1024), "triton"),
-    "mxfp4": (Model("gpt_oss", "mxfp4-native", 576, 160, top_k=4), "csgmv"),
+    "bf16": (pinned("qwen3", "bf16", 1024, layers=2), "csgmv"),
+    "fp8-blocks": (pinned("qwen3", "block", 1024), "triton"),
+    "mxfp4": (pinned("gpt_oss", "mxfp4-native", 576, 160, top_k=4), "csgmv"),
 }
 OPTIONS = (
     *("--enable-lora", "--max-device-loras", "3", "--max-lora-rank", str(MAX_RANK)),
@@ -134,7 +136,7 @@ def test_each_request_gets_its_own_merged_weights_and_no_others(name, label, run
     print(f"\n{name}, {label}: {max(whole, key=lambda each: each.error)}", end="")
     print(f"  worst position {max(nats):.3f} nats  worst phase {max(own):.3f}", end="")
     print(f"  nearest other weights {min(others):.3f}", end="")
-    assert not [str(each) for each in whole if not each.holds(precision)]
+    assert not [str(each) for each in whole if each.strays or not each.holds(precision)]
     assert max(own) <= SERVED_ERROR[precision] < min(others)
 
 
