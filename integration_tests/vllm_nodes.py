@@ -96,8 +96,8 @@ class TwoNodes(Server):
                 failed = any(node.has_exited() or _FATAL.search(node.log()) for node in nodes)
             time.sleep(2 * failed)  # For the rest of the traceback.
         finally:
-            for node in nodes:
-                node.send(signal.SIGKILL)
+            for node in nodes:  # Or the second to die may log the loss of its peer as an error.
+                node.send(signal.SIGSTOP)
             for node in nodes:
                 Server.stop(node)
         if failed:  # A failed test shows the end of the first node's log.
