@@ -22,6 +22,8 @@ BACKENDS = {"ours": "metashuffle", "theirs": "triton"}
 THEIR_KERNEL = "fused_moe_kernel"
 GRAPHS_IN_THE_LOG = {"vllm": "Graph capturing finished", "sglang": "Decode batch.*cuda graph: True"}
 
+Steps = dict[str | float, Callable[[LocalServer], object]]
+
 
 def serve(
     engine: str,
@@ -29,7 +31,7 @@ def serve(
     backend: str,
     folder: Path,
     options: Sequence[str],
-    steps: dict[str | float, Callable[[LocalServer], object]],
+    steps: Steps,
 ) -> Run:
     """Start a small server with CUDA graphs, record what each step gives, and stop it."""
     if engine == "vllm":
@@ -38,7 +40,12 @@ def serve(
     else:
         options = ("--decode-log-interval", "4", *options)
         server = sglang_server.Server(checkpoint, backend, folder, options)
-    run = Run(folder)
+    return record(server, steps)
+
+
+def record(server: LocalServer, steps: Steps) -> Run:
+    """Wait for a server that is starting, record what each step gives, and stop it."""
+    run = Run(folder := server.folder)
     with server:
         if run.step("start", server.wait_until_ready, START_SECONDS):
             for name, step in steps.items():

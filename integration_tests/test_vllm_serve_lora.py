@@ -1,12 +1,14 @@
 """Real vLLM servers with CUDA graphs and adapters on the experts, beside the merged weights.
 
 Four adapters and the bare model are asked at once, so the adapters share batches and take turns in
-two slots. One more server, on vLLM's Triton backend and without LoRA, loads each merged checkpoint
-in turn. All start together. The variables of test_vllm_serve.py apply.
+two slots. One server has two tensor-parallel ranks, which share the card. One more, on vLLM's
+Triton backend and without LoRA, loads each merged checkpoint in turn. All start together. The
+variables of test_vllm_serve.py apply.
 """
 
 import random
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -18,21 +20,25 @@ import torch
 import vllm_adapters
 from block_reference import quantizes_rows
 from checkpoints import Model, write_checkpoint, write_dequantized
-from engines import serve
+from engines import record, serve
 from local_server import results_folder
 from our_kernels import OUR_KERNELS
+from serve_runs import Run
 from vllm_lora_server import lora_options, under
-from vllm_server import Server, late_compilations
+from vllm_nodes import EAGER, TwoNodes, tensor_nodes
+from vllm_server import SMALL_SERVER, Server, late_compilations
 
 pytestmark = pytest.mark.gpu
 
 QWEN3 = Model("qwen3", hidden=2048, width=128, experts=16, top_k=4, layers=2, pinned_routes=True)
-# The precision, and further options. The last has none of vLLM's own LoRA kernels beside ours.
+# The precision, the ranks, and further options. The last has no LoRA kernel of vLLM's beside ours.
 SERVERS = {
-    "bf16": ("bf16", ()),
-    "fp8": ("block", ()),
-    "int4": ("awq", ("--lora-target-modules", "experts")),
+    "bf16": ("bf16", 1, ()),
+    "two-ranks": ("bf16", 2, ()),
+    "fp8": ("block", 1, ()),
+    "int4": ("awq", 1, ("--lora-target-modules", "experts")),
 }
+PRECISIONS = [precision for precision, *_ in SERVERS.values()]  # A reference step is an index here.
 NUMBERS, SLOTS = range(5), 2
 STEPS = {"together": 1, "alone": 2}  # A `Run` saves the numbered ones as tensors.
 GRAPHS = ("--cudagraph-capture-sizes", "1", "8", "16", "64")
@@ -80,23 +86,30 @@ def merged(checkpoints: list[Path], server: Server) -> Answers:
     return joined((server.reload_weights(each), collect(server, 0))[1] for each in checkpoints)
 
 
-def plan(names: list[str], scratch: Path) -> dict[str, tuple]:
-    """Write all checkpoints. For each server: its checkpoint, backend, options and steps."""
+def ours(checkpoint: Path, ranks: int, options: tuple[str, ...], folder: Path) -> Run:
+    count = partial(Server.probe, method="probe_adapters")
+    steps = {"counting": count, STEPS["together"]: together, "slots": count, STEPS["alone"]: alone}
+    if ranks == 1:
+        return serve("vllm", checkpoint, "metashuffle", folder, options, steps)
+    return record(TwoNodes(checkpoint, folder, tensor_nodes(*SMALL_SERVER, *options)), steps)
+
+
+def plan(names: list[str], scratch: Path) -> dict[str, Callable[[Path], Run]]:
+    """Write all checkpoints. For each server: what runs it, given a folder for its log."""
     factors = {n: vllm_adapters.OnExperts(QWEN3, n).factors() for n in NUMBERS[1:]}
     folders = {n: vllm_adapters.write(factors[n], scratch / f"adapter-{n}") for n in factors}
     lora = lora_options(folders, SLOTS, in_memory=SLOTS + 1)  # So some are read again, too.
-    count = partial(Server.probe, method="probe_adapters")
-    steps = {"counting": count, STEPS["together"]: together, "slots": count, STEPS["alone"]: alone}
     servers, references = {}, {}
     for name in names:
-        precision, options = SERVERS[name]
+        precision, ranks, options = SERVERS[name]
         model = replace(QWEN3, precision=precision)
         base = write_checkpoint(model, scratch / name)
-        servers[name] = base, "metashuffle", (*GRAPHS, *lora, *options), steps
+        servers[name] = partial(ours, base, ranks, (*GRAPHS, *lora, *options))
         twin = write_dequantized(model, scratch / f"{name}-0")
         twins = [vllm_adapters.merge(factors[n], twin, scratch / f"{name}-{n}") for n in factors]
-        references[[*SERVERS].index(name)] = partial(merged, [twin, *twins])
-    return servers | {"merged": (twin, "triton", ("--enforce-eager",), references)}
+        references[PRECISIONS.index(precision)] = partial(merged, [twin, *twins])
+    theirs = partial(serve, "vllm", twin, "triton", options=EAGER, steps=references)
+    return servers | {"merged": theirs}
 
 
 @pytest.fixture(scope="module")
@@ -106,10 +119,7 @@ def runs(tmp_path_factory, request):
     servers = plan(names, tmp_path_factory.mktemp("checkpoints"))
     results = results_folder(tmp_path_factory)
     with ThreadPoolExecutor(len(servers)) as pool:
-        pending = {
-            name: pool.submit(serve, "vllm", checkpoint, backend, results / f"lora-{name}", *rest)
-            for name, (checkpoint, backend, *rest) in servers.items()
-        }
+        pending = {name: pool.submit(servers[name], results / f"lora-{name}") for name in servers}
     return {name: future.result() for name, future in pending.items()}
 
 
@@ -124,8 +134,9 @@ def compare(
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("name", SERVERS)
 def test_each_adapter_gives_its_merged_weights_answers(name, step, runs):
-    got, wanted, failed = runs[name][STEPS[step]], runs["merged"][[*SERVERS].index(name)], []
-    precision = "fp8" if quantizes_rows(SERVERS[name][0]) else "bf16"
+    stored, failed = SERVERS[name][0], []
+    got, wanted = runs[name][STEPS[step]], runs["merged"][PRECISIONS.index(stored)]
+    precision = "fp8" if quantizes_rows(stored) else "bf16"
     for phase in PREFILLS | DECODES:
         found = [  # An adapter is told from the bare model, and that from the first adapter.
             compare(got[f"{n} {phase}"], wanted[f"{n} {phase}"], wanted[f"{0 if n else 1} {phase}"])
@@ -140,10 +151,10 @@ def test_each_adapter_gives_its_merged_weights_answers(name, step, runs):
 
 @pytest.mark.parametrize("name", SERVERS)
 def test_adapters_were_mixed_and_swapped_under_graphs_and_nothing_compiled(name, runs):
-    run = runs[name]
+    run, ranks = runs[name], SERVERS[name][1]
     print(f"\n{name}: {run['slots']}")
     assert min(run["slots"].values()) >= len(NUMBERS)
-    assert "MetaShuffle: provider triton" in run.log
+    assert re.search(f"MetaShuffle: provider triton.* F={QWEN3.width // ranks}\\b", run.log)
     assert "Graph capturing finished" in run.log
     assert "JIT monitor activated" in run.log
     assert not late_compilations(run.log) & OUR_KERNELS

@@ -20,7 +20,7 @@ from checkpoints import write_checkpoint
 from local_server import START_SECONDS, results_folder
 from serve_runs import Run
 from test_vllm_soak import GROWTH_MIB, SETTLING_SHARE
-from vllm_nodes import TwoNodes, data_nodes
+from vllm_nodes import EAGER, TwoNodes, data_nodes
 from vllm_server import SMALL_SERVER
 from vllm_wide import EXPERTS, MODEL, MODES, OVERLAP, Rows, counting
 
@@ -73,7 +73,7 @@ def soak(reference: Future[Run]) -> Steps:
 
 def two_ranks(checkpoint: Path, folder: Path, mode: str, steps: Steps) -> Run:
     """The first failure ends the run, since later steps would wait for ranks that hang."""
-    run, nodes = Run(folder), data_nodes(*SMALL_SERVER, *EXPERTS, *OVERLAP, *MODES[mode])
+    run, nodes = Run(folder), data_nodes(*SMALL_SERVER, *EAGER, *EXPERTS, *OVERLAP, *MODES[mode])
     steps = {"start": lambda server: server.wait_until_ready(START_SECONDS), **steps}
     with TwoNodes(checkpoint, folder, nodes, WIRE) as server:
         if not all(run.step(name, step, server) for name, step in steps.items()):

@@ -47,7 +47,7 @@ def one_rank(checkpoint: Path, folder: Path) -> Run:
 
 def two_ranks(checkpoint: Path, folder: Path, nodes: list[tuple[str, ...]]) -> Run:
     run = Run(folder)
-    with TwoNodes(checkpoint, folder, [SMALL_SERVER + node for node in nodes]) as server:
+    with TwoNodes(checkpoint, folder, [SMALL_SERVER + EAGER + n for n in nodes]) as server:
         if run.step("start", server.wait_until_ready, START_SECONDS):
             run.step("first placement", server.probe, "probe_placement")
             run.step(1, logprobs_at, server, MODEL, 1)

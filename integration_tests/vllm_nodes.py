@@ -15,7 +15,7 @@ from pathlib import Path
 from local_server import HOST, free_port
 from vllm_server import Server
 
-EAGER = ("--enforce-eager", "--disable-custom-all-reduce")
+EAGER = ("--enforce-eager",)
 # After these a node may live on, waiting for its other micro-batch or for its peer.
 _FATAL = re.compile(r"Microbatch \d+ failed|EngineCore (failed to start|encountered a fatal error)")
 
@@ -69,7 +69,8 @@ class TwoNodes(Server):
                 "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
                 "MALLOC_MMAP_THRESHOLD_": "131072",  # Or rows that gloo has carried seem to leak.
             }
-            return checkpoint, "metashuffle", folder, (*EAGER, *options), variables
+            options = ("--disable-custom-all-reduce", *options)
+            return checkpoint, "metashuffle", folder, options, variables
 
         super().__init__(*arguments(folder, options[0]))
         self.second = Server(*arguments(folder.with_name(f"{folder.name}-1"), options[1]))
