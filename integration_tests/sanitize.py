@@ -30,7 +30,7 @@ RACECHECK = [
     r"test_the_weight_on_the_input.*-(bf16|fp8-channel)\]",
     r"test_widths_that_tiles.*\[400-704-(bf16|fp8-block)\]",  # The ring of buffers goes round.
     r"test_each_scale_meets_its_weights\[fp8-block32-(1|256)\]",
-    r"test_the_order_of_loads.*\[((spans|halved-panels)-fp8-block|a-ring-of-three-bf16)\]",
+    r"test_the_order_of_loads.*\[((spans|tall-halved|halved-panels)-fp8-block|a-ring-of-three-bf16)\]",
     r"test_both_ways_agree\[bf16-3-1500-208\]",
     # The largest batch needs the scan, and 256 experts are counted on the tensor cores.
     r"test_index_shuffling\[(60-3|256-8)-dtype0\]",

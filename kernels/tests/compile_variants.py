@@ -92,7 +92,8 @@ def batched_launches(target, spec, parameters):
         if x_scales:
             long = long._replace(x_scale=long.x_scale.repeat(1, 48, 1))
         calls = (short, Call(parameters, long, short.out.repeat(1, 48, 1)))
-        choice = tuning.choose_batched(problem, target, x_group=long.x_group)
+        card = target._replace(slow_memory=not x_scales)  # so both kinds of pair are compiled
+        choice = tuning.choose_batched(problem, card, x_group=long.x_group)
         passes = [batched.forward(problem, choice, each) for each in calls]
         check_chain(passes[0])
         yield from zip(*passes, strict=True)

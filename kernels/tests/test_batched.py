@@ -249,11 +249,30 @@ def test_a_bad_call_is_refused(message):
         layer.batched(**call | BAD_CALLS[message](**call))
 
 
-@pytest.mark.parametrize("force", ["path=grouped,block_m=16", *on_gpu("path=grouped,block_m=64")])
+@pytest.mark.parametrize(
+    "force",
+    [
+        "path=grouped,block_m=16",
+        *on_gpu("path=grouped,block_m=64", "path=pipelined,up.paired_rows=128"),
+    ],
+)
 def test_forced_tiles(force):
     weights = weights_in("fp8-block")
     layer = forced_layer(force, weights, TOP2, "fp8-block", 1, torch.int32)
     assert_serves(layer, weights, delivered(x_scales=2), "fp8-block")
+
+
+@pytest.mark.parametrize(("slow_memory", "rows"), [(True, 128), (False, 48)])
+def test_slow_memory_pairs_tall_tiles_in_this_layout_alone(slow_memory, rows):
+    matrices = [(8, 2 * 2048, 7168), (8, 7168, 2048)]  # DeepSeek-V3's
+    codes = [torch.empty(shape, dtype=FP8, device="meta") for shape in matrices]
+    scales = [torch.empty(8, n // 128, k // 128, device="meta") for _, n, k in matrices]
+    parameters = Parameters(ms.ExpertWeights(*codes, *scales))
+    problem = describe(Spec(ms.Routing(1), torch.bfloat16), parameters)
+    target = Target(90, 132, slow_memory)
+    choice, routed = tuning.choose_batched(problem, target), tuning.choose(problem, target, 8 * 48)
+    assert choice.up.paired_rows == choice.down.paired_rows == rows
+    assert routed.up.paired_rows == routed.down.paired_rows == 48
 
 
 def hopper_launches(scheme, dtype, slab, force=""):

@@ -95,6 +95,8 @@ def test_bands_reach_each_tile_of_each_expert(band):
     ("order", "width"),
     [
         pytest.param(on_both(paired_rows=64), 768, id="pairs"),
+        pytest.param(on_both(paired_rows=128), 768, id="tall-pairs"),
+        pytest.param("down.paired_rows=128,down.block_n=64,down.stages=6", 2048, id="tall-halved"),
         pytest.param(on_both(paired_rows=48), 256, id="a-single-pair"),
         pytest.param("down.paired_rows=48,down.block_n=64,down.stages=6", 2048, id="halved-panels"),
         pytest.param(on_both(paired_rows=128, stages=3, band=3), 768, id="a-ring-of-three"),

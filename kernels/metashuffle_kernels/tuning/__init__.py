@@ -34,13 +34,18 @@ def buckets(tokens: int) -> list[int]:
 
 
 def choose(
-    problem: Problem, target: Target, tokens: int, regular: bool = True, x_group: int = 0
+    problem: Problem,
+    target: Target,
+    tokens: int,
+    regular: bool = True,
+    x_group: int = 0,
+    starved: bool = False,
 ) -> Choice:
-    """`regular` is that of `GemmShape`. What `problem.spec.force` names is not chosen."""
+    """`regular` is `GemmShape`'s, and `starved` is `Load`'s. What is forced is not chosen."""
     rules, force, actual = target.rules, Force(problem.spec.force), _load(problem, tokens)
     if problem.spec.batch_invariant:
         tokens = PIECE_TOKENS  # every batch gets the arithmetic of the largest
-    load, path = _load(problem, tokens), force.take("path", "")
+    load, path = _load(problem, tokens)._replace(starved=starved), force.take("path", "")
     unpacks = _can_unpack(problem, target, regular)
     packs = unpacks and problem.format.scales_fit(problem.spec.dtype)
     if not packs and (path == "packed" or problem.spec.fp8_activations):
@@ -102,7 +107,8 @@ def choose_batched(
 ) -> Sorted:
     """One choice for every M, which says nothing of the counts. `problem` has K = 1."""
     x_group *= problem.quantizes  # other weights get rows without scales
-    choice = choose(problem, target, _BATCHED_ROWS * problem.experts, regular, x_group)
+    tokens = _BATCHED_ROWS * problem.experts
+    choice = choose(problem, target, tokens, regular, x_group, starved=target.slow_memory)
     if isinstance(choice, Direct) or choice.spread or choice.fp8:
         raise ValueError("the batched layout has no few_tokens path, spread or fp8 to force")
     return choice

@@ -8,6 +8,7 @@ class Load(NamedTuple):
 
     busy: float  # experts with a route
     rows: float  # of each of them
+    starved: bool = False  # experts with full tiles are common, and wait for memory too
 
 
 class GemmShape(NamedTuple):
@@ -57,7 +58,7 @@ class Tiling(NamedTuple):
     blocks: int = 0  # of a persistent kernel; 0 for a block for each tile
     span: int = 1  # in a persistent kernel, the adjacent column tiles that a block claims
     held_mib: int = 0  # in the pipelined kernel, of input rows to hold in L2
-    # There, a tile of at most so many rows, up to 64, loads its weights two stages at a time.
+    # There, a tile of at most so many rows loads its weights two stages at a time.
     # That needs an even number of stages in a tile, and a ring of three.
     paired_rows: int = 0
 

@@ -87,7 +87,8 @@ def _pipelined_tiling(shape: GemmShape, load: Load, block_m: int, block_k: int, 
     span = 2 if shape.inner <= block_k and tiles >= 16 * sms else 1
     # Pairs leave less of the ring loaded. They pay on long channels, while memory is the limit.
     large = 2 * panel * block_k * shape.item_bytes >= 32 << 10 and shape.inner >= 16 * block_k
-    paired_rows = _PAIRED_ROWS if (large or halved) and load.rows <= _PAIRED_ROWS else 0
+    paired = (large or halved) and load.rows <= _PAIRED_ROWS
+    paired_rows = (block_m if load.starved else _PAIRED_ROWS) if paired else 0
     return Tiling(
         panel, block_k, stages, band=band, tma=True, blocks=sms, span=span, paired_rows=paired_rows
     )

@@ -12,6 +12,7 @@ import torch
 class Target(NamedTuple):
     architecture: int  # such as 90, if this package has rules for it; otherwise 0
     sms: int
+    slow_memory: bool = False  # under 4 TB/s, like an H100's and unlike an H200's
 
     @property
     def rules(self) -> ModuleType:
@@ -37,8 +38,10 @@ def target_of(device: torch.device, tuned: bool = True) -> Target:
         return Target(0, sms=16)  # for Triton's interpreter, where this only shapes the choices
     major, minor = capability(device)
     architecture = 10 * major + minor if tuned else 0
-    sms = torch.cuda.get_device_properties(device).multi_processor_count
-    return Target(architecture if find_spec(_module(architecture)) else 0, sms)
+    gpu = torch.cuda.get_device_properties(device)
+    bytes_per_second = 2e3 * gpu.memory_clock_rate * gpu.memory_bus_width / 8  # kHz, double rate
+    architecture = architecture if find_spec(_module(architecture)) else 0
+    return Target(architecture, gpu.multi_processor_count, slow_memory=bytes_per_second < 4e12)
 
 
 def _module(architecture: int) -> str:

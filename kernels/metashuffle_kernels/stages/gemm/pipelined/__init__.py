@@ -15,5 +15,5 @@ of different heights, and tiles that share an operand start together and find it
 bits do not depend on who takes it. The producer passes each tile's description on in a note.
 
 A stage holds two *panels* of weights: gate and up, or else adjacent columns of the output. The
-producer *opens* a stage by loading them, and for a short tile may open a pair.
+producer *opens* a stage by loading them, and may open a pair at once.
 """

@@ -54,7 +54,7 @@ def pipelined_gemm(
     shape = (n, k, tiling.stages, tiling.band, width, width - n, column_tiles)
     # Pairs take a ring of three, since a consumer may hold one stage until the next is full.
     pairs = tiling.stages > 2 and cdiv(g.w.INNER.value, k) % 2 == 0
-    order = (tiling.span, min(tiling.paired_rows, ROWS.value) if pairs else 0)
+    order = (tiling.span, tiling.paired_rows if pairs else 0)
     blocks = cdiv(n, g.w.SCALE_CHANNELS.value) if g.w.SCALE_INNER else 1
     copies = bool(g.access.GATHER or g.a.GROUP or g.w.SCALE_INNER)
     operands = (w.shape[1], w.itemsize, blocks, copies)

@@ -78,6 +78,7 @@ def _fill(
 
     A leader reports `progress` on the way, unless that is 0. If `ahead`, a first pair is open.
     """
+    TALL: gl.constexpr = STEP == 1 or tile.PAIRED_ROWS > ROWS
     lane = gl.arange(0, ROWS, gl.SliceLayout(1, _BY_ROW))[:, None]
     lane += gl.arange(0, 2, gl.SliceLayout(0, _BY_ROW))[None, :] * ROWS
     # One load for each thread. The eight that its copies need would wait for each other.
@@ -90,7 +91,7 @@ def _fill(
             _open(g, ring, tile, maps[1], stages, work, k)
         for n in gl.static_range(STEP):
             inner = k + n * tile.K
-            _complete(g, ring, tile, maps[0], at.stage, work, inner, sources, halves, STEP == 1)
+            _complete(g, ring, tile, maps[0], at.stage, work, inner, sources, halves, TALL)
             # Both consumers have freed this tile's first stage, and so have stored the tile before.
             if tile.LEADS and (inner == tile.STAGES * tile.K) & (progress > 0):
                 relay.report(g.plan, progress)
@@ -118,7 +119,7 @@ def _open(
         full = ring.full.index(stages[n])
         if g.access.GATHER:
             mbarrier.expect(full, 2 * tile.N * ROW_BYTES)
-        elif len(stages) == 2:
+        elif len(stages) == 2 and tile.PAIRED_ROWS <= ROWS:
             mbarrier.expect(full, (2 * tile.N + ROWS) * ROW_BYTES)
         else:
             mbarrier.expect(full, (2 * tile.N + ROWS) * ROW_BYTES, pred=work.rows <= ROWS)
