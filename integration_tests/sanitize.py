@@ -41,6 +41,7 @@ RACECHECK = [
     r"test_fp8_activations\[int4-32z|test_few_tokens_with_dropped_routes\[6",
     r"test_widths_that_no_tile_divides\[352-96-(mxfp4|nvfp4)\]",
     r"test_batched.py::test_(fp8_rows\[(fp8-block|mxfp4)-2-triton|forced_tiles.*16)",
+    r"test_paired_loads_change_no_bit\[128",
     r"test_each_token.*\[(bf16-(few_tokens|grouped|pipelined)|mxfp4-(few_tokens|packed))\]",
     r"test_row_ops.py::test_(silu_mul|gather|quantize_fp8_row)\[kernels-(37|8200)-",
     r"test_row_ops.py::test_scatter_add.*kernels.*(None|full).*-(37|5120)-",

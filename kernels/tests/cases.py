@@ -131,6 +131,10 @@ def make_layer(weights, routing, precision, tokens, provider="triton", **options
     return ms.MoELayer(weights, routing, provider=provider, **options)
 
 
+def on_both(**choices):
+    return ",".join(f"{gemm}.{key}={n}" for gemm in ("up", "down") for key, n in choices.items())
+
+
 def forced_layer(force, weights, routing, precision, tokens, router_dtype=torch.float32):
     spec = Spec(routing, dtype_of(precision), max_tokens=tokens, provider="triton", force=force)
     return BoundLayer(spec, Parameters(weights), router_dtype)

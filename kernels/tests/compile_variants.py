@@ -92,7 +92,7 @@ def batched_launches(target, spec, parameters):
         if x_scales:
             long = long._replace(x_scale=long.x_scale.repeat(1, 48, 1))
         calls = (short, Call(parameters, long, short.out.repeat(1, 48, 1)))
-        card = target._replace(slow_memory=not x_scales)  # so both kinds of pair are compiled
+        card = target._replace(slow_memory=bool(x_scales))  # to compile both kinds of pair
         choice = tuning.choose_batched(problem, card, x_group=long.x_group)
         passes = [batched.forward(problem, choice, each) for each in calls]
         check_chain(passes[0])

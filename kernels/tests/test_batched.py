@@ -15,6 +15,7 @@ from cases import (
     dtype_of,
     forced_layer,
     make_layer,
+    on_both,
     on_gpu,
     randn,
     random_in,
@@ -249,17 +250,26 @@ def test_a_bad_call_is_refused(message):
         layer.batched(**call | BAD_CALLS[message](**call))
 
 
-@pytest.mark.parametrize(
-    "force",
-    [
-        "path=grouped,block_m=16",
-        *on_gpu("path=grouped,block_m=64", "path=pipelined,up.paired_rows=128"),
-    ],
-)
+@pytest.mark.parametrize("force", ["path=grouped,block_m=16", *on_gpu("path=grouped,block_m=64")])
 def test_forced_tiles(force):
     weights = weights_in("fp8-block")
     layer = forced_layer(force, weights, TOP2, "fp8-block", 1, torch.int32)
     assert_serves(layer, weights, delivered(x_scales=2), "fp8-block")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [48, 128])
+def test_paired_loads_change_no_bit(rows):
+    """On rows as DeepEP delivers them. Each block meets tiles of both heights."""
+    weights, call = weights_in("fp8-block", None, 1280, 768), delivered(hidden=1280, x_scales=10)
+
+    def result(paired_rows):
+        force = f"path=pipelined,{on_both(blocks=7, paired_rows=paired_rows)}"
+        return forced_layer(force, weights, TOP2, "fp8-block", 1, torch.int32).batched(**call)
+
+    want, live = result(0), counted(call["counts"], M)
+    assert_right(want, weights, call, "fp8-block")
+    assert torch.equal(result(rows)[live], want[live])
 
 
 @pytest.mark.parametrize(("slow_memory", "rows"), [(True, 128), (False, 48)])

@@ -11,6 +11,7 @@ from cases import (
     capture,
     dtype_of,
     forced_layer,
+    on_both,
     on_gpu,
     poisoned,
     randn,
@@ -70,10 +71,6 @@ def test_the_relay_changes_no_bit(precision, top_k, force):
         dropped = randn(tokens) > 1
         in_place = relayed(x, logits, padding_mask=dropped, out=x)
         assert torch.equal(in_place, out.masked_fill(dropped[:, None], 0))
-
-
-def on_both(**choices):
-    return ",".join(f"{gemm}.{key}={n}" for gemm in ("up", "down") for key, n in choices.items())
 
 
 @pytest.mark.parametrize("band", [2, 3])

@@ -1,4 +1,4 @@
-"""The warning on a GPU that has no tuning rules. torch is told of one, since none is at hand."""
+"""What tuning makes of other GPUs than the one at hand, which torch is told of."""
 
 from types import SimpleNamespace
 
