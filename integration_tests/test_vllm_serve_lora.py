@@ -25,7 +25,7 @@ from local_server import results_folder
 from our_kernels import OUR_KERNELS
 from serve_runs import Run
 from vllm_lora_server import lora_options, under
-from vllm_nodes import EAGER, TwoNodes, tensor_nodes
+from vllm_nodes import EAGER, TwoNodes, logs_of_both, tensor_nodes
 from vllm_server import SMALL_SERVER, Server, late_compilations
 
 pytestmark = pytest.mark.gpu
@@ -145,7 +145,9 @@ def test_each_adapter_gives_its_merged_weights_answers(name, step, runs):
         worst = max((agreement for agreement, _ in found), key=lambda each: each.error)
         largest = max(difference for _, difference in found)
         print(f"\n{name} {step} {phase:>11}: {worst}  largest {largest:.3f}", end="")
-        failed += [(phase, n, str(a)) for n, (a, _) in enumerate(found) if not a.holds(precision)]
+        for number, (agreement, _) in enumerate(found):
+            if agreement.strays or not agreement.holds(precision):
+                failed.append((phase, number, str(agreement)))
     assert not failed
 
 
@@ -154,7 +156,8 @@ def test_adapters_were_mixed_and_swapped_under_graphs_and_nothing_compiled(name,
     run, ranks = runs[name], SERVERS[name][1]
     print(f"\n{name}: {run['slots']}")
     assert min(run["slots"].values()) >= len(NUMBERS)
-    assert re.search(f"MetaShuffle: provider triton.* F={QWEN3.width // ranks}\\b", run.log)
-    assert "Graph capturing finished" in run.log
-    assert "JIT monitor activated" in run.log
-    assert not late_compilations(run.log) & OUR_KERNELS
+    for log in logs_of_both(run) if ranks == 2 else [run.log]:
+        assert re.search(rf"MetaShuffle: provider triton.* F={QWEN3.width // ranks}\b", log)
+        assert "Graph capturing finished" in log
+        assert "JIT monitor activated" in log
+        assert not late_compilations(log) & OUR_KERNELS

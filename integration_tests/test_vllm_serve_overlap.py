@@ -20,7 +20,7 @@ from checkpoints import write_checkpoint
 from local_server import START_SECONDS, results_folder
 from serve_runs import Run
 from test_vllm_soak import GROWTH_MIB, SETTLING_SHARE
-from vllm_nodes import EAGER, TwoNodes, data_nodes
+from vllm_nodes import EAGER, TwoNodes, data_nodes, logs_of_both
 from vllm_server import SMALL_SERVER
 from vllm_wide import EXPERTS, MODEL, MODES, OVERLAP, Rows, counting
 
@@ -102,10 +102,6 @@ def runs(tmp_path_factory, request):
     return {name: future.result() for name, future in pending.items()}
 
 
-def logs(run: Run) -> list[str]:
-    return [run.log, Run(run.folder.with_name(f"{run.folder.name}-1")).log]
-
-
 def wire_counts(run: Run, step: str) -> list[Counter]:
     """Each rank's. A layer of a split step makes two dispatches, of which the second overlaps."""
     print(f"\n{run.folder.name} {step}: {run[step]}")
@@ -122,7 +118,7 @@ def test_two_ranks_match_one(mode, load, runs):
 @every_mode
 def test_our_experts_serve_both_ranks_and_nothing_goes_wrong(mode, runs):
     run, experts = runs[mode], 9 if mode == "balanced-mtp" else 8
-    for log, start in zip(logs(run), run["start-up log"], strict=True):
+    for log, start in zip(logs_of_both(run), run["start-up log"], strict=True):
         assert re.search(f"MetaShuffle: provider triton.* serves E={experts} .*D=2048 F=256", log)
         assert not re.findall(".*MetaShuffle(?: leaves|.* failed to build).*", log)
         assert not re.findall(r".*(?:ERROR|Traceback).*", log[start:])

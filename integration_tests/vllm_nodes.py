@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from local_server import HOST, free_port
+from serve_runs import Run
 from vllm_server import Server
 
 EAGER = ("--enforce-eager",)
@@ -73,7 +74,7 @@ class TwoNodes(Server):
             return checkpoint, "metashuffle", folder, options, variables
 
         super().__init__(*arguments(folder, options[0]))
-        self.second = Server(*arguments(folder.with_name(f"{folder.name}-1"), options[1]))
+        self.second = Server(*arguments(_second_folder(folder), options[1]))
         self._stopping = threading.Event()
         self._watcher = threading.Thread(target=self._watch)
         self._watcher.start()
@@ -105,6 +106,14 @@ class TwoNodes(Server):
             causes = [f"\nIn {node.folder.name}:\n{_cause(node.log())}\n" for node in nodes]
             with open(self.folder / "server.log", "a") as log:
                 log.writelines(causes)
+
+
+def logs_of_both(run: Run) -> list[str]:
+    return [run.log, Run(_second_folder(run.folder)).log]
+
+
+def _second_folder(first: Path) -> Path:
+    return first.with_name(f"{first.name}-1")
 
 
 def _cause(log: str) -> str:
