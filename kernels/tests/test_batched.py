@@ -272,11 +272,14 @@ def test_paired_loads_change_no_bit(rows):
     assert torch.equal(result(rows)[live], want[live])
 
 
-@pytest.mark.parametrize(("slow_memory", "rows"), [(True, 128), (False, 48)])
-def test_slow_memory_pairs_tall_tiles_in_this_layout_alone(slow_memory, rows):
+@pytest.mark.parametrize(
+    ("slow_memory", "blocks", "rows"), [(True, True, 128), (True, False, 48), (False, True, 48)]
+)
+def test_tall_tiles_are_paired_only_for_block_fp8_on_slow_memory(slow_memory, blocks, rows):
     matrices = [(8, 2 * 2048, 7168), (8, 7168, 2048)]  # DeepSeek-V3's
     codes = [torch.empty(shape, dtype=FP8, device="meta") for shape in matrices]
-    scales = [torch.empty(8, n // 128, k // 128, device="meta") for _, n, k in matrices]
+    shapes = [(e, n // 128, k // 128) if blocks else (e, n, 1) for e, n, k in matrices]
+    scales = [torch.empty(shape, device="meta") for shape in shapes]
     parameters = Parameters(ms.ExpertWeights(*codes, *scales))
     problem = describe(Spec(ms.Routing(1), torch.bfloat16), parameters)
     target = Target(90, 132, slow_memory)

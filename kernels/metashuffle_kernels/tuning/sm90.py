@@ -87,16 +87,20 @@ def _pipelined_tiling(shape: GemmShape, load: Load, block_m: int, block_k: int, 
     span = 2 if shape.inner <= block_k and tiles >= 16 * sms else 1
     # Pairs leave less of the ring loaded. They pay on long channels, while memory is the limit.
     large = 2 * panel * block_k * shape.item_bytes >= 32 << 10 and shape.inner >= 16 * block_k
-    paired = (large or halved) and load.rows <= _PAIRED_ROWS
-    paired_rows = (block_m if load.starved else _PAIRED_ROWS) if paired else 0
+    tallest = block_m if load.starved and _in_fp8_blocks(shape) else _PAIRED_ROWS
+    paired_rows = tallest if (large or halved) and load.rows <= _PAIRED_ROWS else 0
     return Tiling(
         panel, block_k, stages, band=band, tma=True, blocks=sms, span=span, paired_rows=paired_rows
     )
 
 
+def _in_fp8_blocks(shape: GemmShape) -> bool:
+    return shape.scale_channels == shape.scale_inner == 128
+
+
 def _halving_pays(shape: GemmShape, load: Load, sms: int) -> bool:
     """A down GEMM in block FP8 ends unevenly if its tiles are long and make under two waves."""
-    blocks = shape.scale_channels == shape.scale_inner == 128 and not shape.requantized
+    blocks = _in_fp8_blocks(shape) and not shape.requantized
     few = load.busy * cdiv(shape.channels, 256) < 2 * sms
     return blocks and shape.parts == 1 and few and shape.inner >= 2048 and load.rows <= _PAIRED_ROWS
 
