@@ -265,7 +265,10 @@ def test_paired_loads_change_no_bit(rows):
 
     def result(paired_rows):
         force = f"path=pipelined,{on_both(blocks=7, paired_rows=paired_rows)}"
-        return forced_layer(force, weights, TOP2, "fp8-block", 1, torch.int32).batched(**call)
+        layer = forced_layer(force, weights, TOP2, "fp8-block", 1, torch.int32)
+        return layer.batched(
+            **call, out=torch.full_like(call["x"], torch.nan, dtype=torch.bfloat16)
+        )
 
     want, live = result(0), counted(call["counts"], M)
     assert_right(want, weights, call, "fp8-block")
