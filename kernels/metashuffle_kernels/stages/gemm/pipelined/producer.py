@@ -78,7 +78,7 @@ def _fill(
 
     A leader reports `progress` on the way, unless that is 0. If `ahead`, a first pair is open.
     """
-    TALL: gl.constexpr = STEP == 1 or tile.PAIRED_ROWS > ROWS
+    TALL: gl.constexpr = _may_be_tall(STEP, tile.PAIRED_ROWS)
     lane = gl.arange(0, ROWS, gl.SliceLayout(1, _BY_ROW))[:, None]
     lane += gl.arange(0, 2, gl.SliceLayout(0, _BY_ROW))[None, :] * ROWS
     # One load for each thread. The eight that its copies need would wait for each other.
@@ -97,6 +97,12 @@ def _fill(
                 relay.report(g.plan, progress)
             at = advance(at, tile)
     return at
+
+
+@gluon.constexpr_function
+def _may_be_tall(step: int, paired_rows: int) -> bool:
+    """Whether a tile whose stages open `step` at a time can have a lower half."""
+    return step == 1 or paired_rows > ROWS.value
 
 
 @gluon.jit
@@ -119,7 +125,7 @@ def _open(
         full = ring.full.index(stages[n])
         if g.access.GATHER:
             mbarrier.expect(full, 2 * tile.N * ROW_BYTES)
-        elif len(stages) == 2 and tile.PAIRED_ROWS <= ROWS:
+        elif not _may_be_tall(len(stages), tile.PAIRED_ROWS):
             mbarrier.expect(full, (2 * tile.N + ROWS) * ROW_BYTES)
         else:
             mbarrier.expect(full, (2 * tile.N + ROWS) * ROW_BYTES, pred=work.rows <= ROWS)
