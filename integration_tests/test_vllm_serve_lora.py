@@ -99,15 +99,18 @@ def plan(names: list[str], scratch: Path) -> dict[str, Callable[[Path], Run]]:
     factors = {n: vllm_adapters.OnExperts(QWEN3, n).factors() for n in NUMBERS[1:]}
     folders = {n: vllm_adapters.write(factors[n], scratch / f"adapter-{n}") for n in factors}
     lora = lora_options(folders, SLOTS, in_memory=SLOTS + 1)  # So some are read again, too.
-    servers, references = {}, {}
-    for name in names:
-        precision, ranks, options = SERVERS[name]
-        model = replace(QWEN3, precision=precision)
-        base = write_checkpoint(model, scratch / name)
-        servers[name] = partial(ours, base, ranks, (*GRAPHS, *lora, *options))
-        twin = write_dequantized(model, scratch / f"{name}-0")
-        twins = [vllm_adapters.merge(factors[n], twin, scratch / f"{name}-{n}") for n in factors]
+    bases, references = {}, {}
+    for precision in dict.fromkeys(SERVERS[name][0] for name in names):
+        model, folder = replace(QWEN3, precision=precision), scratch / precision
+        bases[precision] = write_checkpoint(model, folder)
+        twin = write_dequantized(model, Path(f"{folder}-0"))
+        twins = [vllm_adapters.merge(factors[n], twin, Path(f"{folder}-{n}")) for n in factors]
         references[PRECISIONS.index(precision)] = partial(merged, [twin, *twins])
+    servers = {
+        name: partial(ours, bases[precision], ranks, (*GRAPHS, *lora, *options))
+        for name, (precision, ranks, options) in SERVERS.items()
+        if name in names
+    }
     theirs = partial(serve, "vllm", twin, "triton", options=EAGER, steps=references)
     return servers | {"merged": theirs}
 

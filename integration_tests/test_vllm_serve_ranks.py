@@ -5,15 +5,17 @@ All servers start together. The variables of test_vllm_serve.py apply.
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import logprobs
 import pytest
 import torch
 from checkpoints import Model, write_checkpoint
-from local_server import START_SECONDS, results_folder
+from engines import record, serve
+from local_server import results_folder
 from serve_runs import Run, logprobs_at
-from vllm_nodes import EAGER, TwoNodes, balancer, data_nodes, tensor_nodes
+from vllm_nodes import EAGER, TwoNodes, balancer, data_nodes, logs_of_both, tensor_nodes
 from vllm_server import SMALL_SERVER, Server
 
 pytestmark = pytest.mark.gpu
@@ -36,26 +38,16 @@ def nccl_serves(layout: str) -> bool:
 
 
 def one_rank(checkpoint: Path, folder: Path) -> Run:
-    run = Run(folder)
-    with Server(checkpoint, "metashuffle", folder, SMALL_SERVER + EAGER) as server:
-        if run.step("start", server.wait_until_ready, START_SECONDS):
-            for factor in (1, logprobs.LOW, logprobs.HIGH):
-                run.step(factor, logprobs_at, server, MODEL, factor)
-    run.save()
-    return run
+    factors = (1, logprobs.LOW, logprobs.HIGH)
+    steps = {factor: partial(logprobs_at, model=MODEL, factor=factor) for factor in factors}
+    return serve("vllm", checkpoint, "metashuffle", folder, EAGER, steps)
 
 
 def two_ranks(checkpoint: Path, folder: Path, nodes: list[tuple[str, ...]]) -> Run:
-    run = Run(folder)
-    with TwoNodes(checkpoint, folder, [SMALL_SERVER + EAGER + n for n in nodes]) as server:
-        if run.step("start", server.wait_until_ready, START_SECONDS):
-            run.step("first placement", server.probe, "probe_placement")
-            run.step(1, logprobs_at, server, MODEL, 1)
-            run.step("last placement", server.probe, "probe_placement")
-        run.step("second log", server.second.log)
-    run.save()
-    print(f"{folder.name}: start-up {run.results.get('start')} s, failed steps {[*run.failures]}")
-    return run
+    placement = partial(Server.probe, method="probe_placement")
+    answers = partial(logprobs_at, model=MODEL, factor=1)
+    steps = {"first placement": placement, 1: answers, "last placement": placement}
+    return record(TwoNodes(checkpoint, folder, [SMALL_SERVER + EAGER + n for n in nodes]), steps)
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +75,7 @@ def test_two_ranks_match_one(layout, runs):
     for phase, agreement in found.items():
         print(f"\n{layout} {phase:>12}: {agreement}", end="")
     assert not {phase: str(a) for phase, a in found.items() if not a.holds(MODEL.precision)}
-    for log in (two.log, two["second log"]):
+    for log in logs_of_both(two):
         assert re.search(f"MetaShuffle: provider triton .* serves {LAYOUTS[layout][2]}", log)
 
 
