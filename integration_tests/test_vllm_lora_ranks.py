@@ -16,7 +16,7 @@ from checkpoints import Model, write_checkpoint
 TENSOR, DATA = {"tensor_parallel_size": 2}, {"data_parallel_size": 2}
 EXPERT = {"enable_expert_parallel": True}
 SHARED = {"enable_moe_shared_loras": True}
-QWEN3 = Model("qwen3", experts=4)
+QWEN3, DEEPSEEK = Model("qwen3", experts=4), Model("deepseek")
 FP8, GPT_OSS = replace(QWEN3, precision="block"), Model("gpt_oss", "mxfp4-native", 192, 96, 4)
 
 # The model, vLLM's options, and the adapters' form.
@@ -39,6 +39,7 @@ CHECKS = (
     "a_failed_reload_holds_up_no_other",
     "ranks_refuse_alike",
     "obstacles",
+    "split_sequences",
 )
 
 
@@ -46,7 +47,7 @@ CHECKS = (
 def logs(tmp_path_factory):
     """Both ranks' output. One pair of processes runs all the checks, since starting is slow."""
     folder = tmp_path_factory.mktemp("ranks")
-    for model in (QWEN3, FP8, replace(FP8, seed=1), GPT_OSS):
+    for model in (QWEN3, FP8, replace(FP8, seed=1), GPT_OSS, DEEPSEEK):
         write_checkpoint(model, checkpoint(folder, model))
     return two_ranks.run(__file__, folder, os.environ | two_ranks.VLLM_ON_CPU, timeout=400)
 
@@ -196,12 +197,29 @@ class Rank:
             assert fix in experts.metashuffle_lora_obstacle
             assert not experts.quant_method.experts_cls.supports_lora()
 
+    def split_sequences(self) -> None:
+        """vLLM splits them under tensor and data parallelism together, which takes four ranks."""
+
+        def serve(**options: object) -> None:
+            with patch.object(ParallelConfig, "use_sequence_parallel_moe", True):
+                loaded = Loaded.load(DEEPSEEK, self.configure(DEEPSEEK, TENSOR | EXPERT | options))
+            Adapted(loaded, self.folder)
+
+        with pytest.raises(ValueError, match=r"LoRA on down_proj, .*gate, gate_up_proj") as refusal:
+            serve()
+        targets = re.search("pass --lora-target-modules (.*), or", str(refusal.value))[1].split()
+        assert "o_proj" in targets
+        serve(lora_target_modules=targets)
+
 
 if __name__ == "__main__":
+    import re
     import tempfile
+    from unittest.mock import patch
 
     import vllm_adapters
     import vllm_cpu_ranks
+    from vllm.config import ParallelConfig
     from vllm.exceptions import LoRAAdapterNotFoundError
     from vllm.lora.request import LoRARequest
     from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM

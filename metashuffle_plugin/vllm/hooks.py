@@ -29,7 +29,7 @@ def register() -> None:
     guard(VLLM, loader, "record_metadata_for_reloading", _report_bypasses)
     manager = "vllm.lora.model_manager"
     guard(VLLM, manager, "is_supported_lora_module", _keep_lora_off)
-    guard(VLLM, manager, "LoRAModelManager._create_lora_modules", _mend_wrapped_layers)
+    guard(VLLM, manager, "LoRAModelManager._create_lora_modules", _after_wrapping)
     guard(VLLM, "vllm.lora.worker_manager", "WorkerLoRAManager._load_adapter", _check_adapter)
 
 
@@ -99,12 +99,17 @@ def _keep_lora_off(is_supported: Any, name: str, module: Any, *args: Any) -> Any
     return is_supported(name, module, *args)
 
 
-def _mend_wrapped_layers(wrap: Any, manager: Any) -> None:
+def _after_wrapping(wrap: Any, manager: Any) -> None:
     wrap(manager)
     for wrapper in filter(_is_our_runner, manager.modules.values()):
         from metashuffle_plugin.vllm.lora_wrapping import after_wrapping
 
         after_wrapping(wrapper)
+    runners = filter(_is_our_runner, manager.model.modules())
+    if any(runner.moe_config.moe_parallel_config.is_sequence_parallel for runner in runners):
+        from metashuffle_plugin.vllm.lora import check_split_sequences
+
+        check_split_sequences(manager.modules)
 
 
 def _check_adapter(load: Any, manager: Any, request: Any) -> Any:

@@ -2,13 +2,17 @@
 
 import pkgutil
 import re
+from collections.abc import Mapping
 
 from vllm.config import LoRAConfig, get_current_vllm_config
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear
 from vllm.platforms import current_platform
 
 from metashuffle_kernels import settings
+from metashuffle_plugin.hosts.fallback import UnsupportedError
 
 _NO_EXPERT_PARALLELISM = "drop --enable-expert-parallel"
 
@@ -38,6 +42,26 @@ def refusal(layer: RoutedExperts) -> str | None:
     if settings.fallback_to_engine():  # Once such an adapter comes, it is too late to fall back.
         return f"{cause}, or name only the other modules in --lora-target-modules"
     return None
+
+
+def check_split_sequences(adapted: Mapping[str, BaseLayerWithLoRA]) -> None:
+    """Under sequence parallelism, vLLM maps a rank's rows to adapters as if they were the batch.
+
+    Models differ in which modules see only those rows. One that the ranks share must see them all.
+    """
+    shared: set[str] = set()
+    own: set[str] = set()
+    for name, wrapper in adapted.items():
+        if isinstance(layer := getattr(wrapper, "base_layer", None), LinearBase):
+            whole = isinstance(layer, ReplicatedLinear) or layer.tp_size == 1
+            (own if whole else shared).add(leaf(name))
+    if own:
+        targets = " ".join(sorted(shared - own)) or "with other modules"
+        raise UnsupportedError(
+            f"MetaShuffle cannot serve LoRA on {', '.join(sorted(own))}: vLLM splits sequences "
+            f"without their adapters; pass --lora-target-modules {targets}, or "
+            f"{_NO_EXPERT_PARALLELISM}."
+        )
 
 
 def leaf(name: str) -> str:
