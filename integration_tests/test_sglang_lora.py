@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from sglang.srt.arg_groups.model_override_base import resolved_view
 from sglang.srt.lora.lora_config import load_adapter_config
 from sglang.srt.lora.lora_registry import LoRARef
+from sglang.srt.runtime_context import get_exec
 from sglang_blocks import Loaded, server_args
 from sglang_server import write_sglang_checkpoint
 
@@ -122,6 +123,17 @@ def test_each_models_name_for_its_experts_is_known(module, routed, tmp_path):
 def test_a_target_that_could_reach_nothing_is_refused(model, name, options, tmp_path):
     with pytest.raises(UnsupportedError, match=f"named {name}.* --lora-target-modules"):
         start(model, write_sglang_checkpoint(model, tmp_path), [*ATTENTION, name], **options)
+
+
+def test_late_layers_that_see_only_a_prompts_end_take_no_adapters(tmp_path):
+    """SGLang admits the option only on a GPU, so it is set once the model is loaded."""
+    base = write_sglang_checkpoint(QWEN3, tmp_path)
+    loaded = Loaded.load(QWEN3, base, lora_target_modules=ATTENTION, **LORA)
+    with (
+        get_exec().features.override(enable_decoder_swa_bounded_replay=True),
+        pytest.raises(UnsupportedError, match="pass --no-enable-decoder-swa-bounded-replay"),
+    ):
+        sglang_adapters.manager(loaded.module, 2)
 
 
 def test_the_fix_works_and_those_who_do_not_select_us_see_no_change(tmp_path):

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,7 @@ from sglang_adapters import Adapter
 from sglang_server import worker_variables, write_sglang_checkpoint
 from tolerances import worst_row
 
-QWEN3 = Model("qwen3", experts=4)
+QWEN3, DEEPSEEK = Model("qwen3", experts=4), Model("deepseek")
 LENGTH = 8
 # The model, SGLang's options, and whether the experts share the outer factors.
 LAYOUTS = {
@@ -44,11 +45,12 @@ def logs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     for name, (model, *_) in LAYOUTS.items():
         write_sglang_checkpoint(model, folder / name)
+    write_sglang_checkpoint(DEEPSEEK, folder / "deepseek")
     on_cpu = {"CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1"}
     return two_ranks.run(__file__, folder, os.environ | worker_variables() | on_cpu, timeout=300)
 
 
-@pytest.mark.parametrize("name", [*LAYOUTS, *REFUSED])
+@pytest.mark.parametrize("name", [*LAYOUTS, *REFUSED, "cut-rows"])
 def test_both_ranks_pass(name, logs):
     for log in logs:
         line = re.search(f"passed: {name}(,.*)?\n", log)
@@ -103,6 +105,17 @@ def check_layout(folder: Path, name: str, rank: int) -> float:
     return worst_row(output, expected)
 
 
+def check_cut_rows(folder: Path, rank: int) -> None:
+    """DeepEP leaves each rank's shared expert a part of the batch. Both fixes must work."""
+    begin = partial(start, folder, DEEPSEEK, rank, moe_a2a_backend="deepep")
+    with pytest.raises(ValueError, match=r"wrong adapters: .*shared_experts.* sees a part"):
+        begin(lora_target_modules=["all"])
+    begin(lora_target_modules=["q_proj", "o_proj"])
+    begin(attn_dp_size=2, lora_backend="triton")
+    with pytest.raises(ValueError, match=r"wrong adapters: .* drop --enable-prefill-cp"):
+        begin(attn_cp_size=2, enable_prefill_cp=True, cp_strategy="zigzag")
+
+
 @torch.no_grad()
 def run_rank(folder: Path, rank: int) -> None:
     from sglang_probe import allow_plain_cpu
@@ -117,6 +130,8 @@ def run_rank(folder: Path, rank: int) -> None:
             with pytest.raises(AssertionError, match=f"changes routed experts .* drop --{flag},"):
                 adapters.load(manager, Adapter("first", QWEN3))
             print(f"passed: {flag}", flush=True)
+        check_cut_rows(folder / "deepseek", rank)
+        print("passed: cut-rows", flush=True)
         for name in LAYOUTS:
             row = check_layout(folder / name, name, rank)
             print(f"passed: {name}, within {row:.2%} of a row of the merged weights", flush=True)

@@ -49,6 +49,8 @@ def register() -> None:
     _guard(fp8, "Fp8MoEMethod._tp_weight_block_sizes", _refine_blocks_alike)
     for module, path, hook in _LORA_HOOKS:
         _guard(f"sglang.srt.lora.{module}", path, functools.partial(_beside_lora, hook))
+    overlap = "sglang.srt.batch_overlap.two_batch_overlap"
+    _guard(overlap, "TboDPAttentionPreparer.prepare_all_gather", _keep_adapted_batches_whole)
     add_moe_runner_backend_choices([NAME])
 
 
@@ -103,6 +105,14 @@ def _beside_lora(hook: str, original: Any, *args: Any, **kwargs: Any) -> Any:
     from metashuffle_plugin.sglang import lora
 
     return getattr(lora, hook)(original, *args, **kwargs)
+
+
+def _keep_adapted_batches_whole(vote: Any, *args: Any, **kwargs: Any) -> Any:
+    if not selected(draft=False):
+        return vote(*args, **kwargs)
+    from metashuffle_plugin.sglang.lora_rows import keep_whole
+
+    return keep_whole(vote, *args, **kwargs)
 
 
 def _finish_models(load_model: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
