@@ -10,6 +10,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from torch import Tensor
 
 FP8, FP8_MAX, GROUP = torch.float8_e4m3fn, 448.0, 128
 Hook = Callable[[], None]
+Encode = Callable[[Tensor], tuple[Tensor, ...]]  # Rows as they travel, and any scales.
+Fill = Callable[[tuple[Tensor, ...], Tensor, Encode], None]  # Writes those, and the counts.
 
 # This process's "dispatches", and those "overlapped": sent while another was yet to be combined.
 tally: Counter[str] = Counter()
@@ -78,7 +81,7 @@ class _Batched(NamedTuple):
     """What a low-latency dispatch hands to its combine."""
 
     shape: tuple[int, int, int]
-    sources: list[Tensor]  # For each local expert, the rank and token of each row: [count, 2].
+    sources: Any  # Where each row came from.
 
 
 class Buffer:
@@ -225,34 +228,21 @@ class Buffer:
         _check(topk_idx, torch.int64, dims=2)
         local, hidden = num_experts // self.group_size, x.shape[1]
         capacity = self.group_size * num_max_dispatch_tokens_per_rank
-        assert len(x) == len(topk_idx) <= num_max_dispatch_tokens_per_rank
+        assert len(x) == len(topk_idx) <= num_max_dispatch_tokens_per_rank, (len(x), len(topk_idx))
         assert num_experts % self.group_size == 0
         assert capacity % 4 == 0
         assert hidden % (512 if use_fp8 else 128) == 0
         assert not use_ue8m0, "the stand-in has no packed scales"
 
         self._count_dispatch()
-        # Rows are sorted on the host, since each sync is slow on a card that processes share.
-        every_x, every_ids = self._gather(x.cpu()), self._gather(topk_idx.cpu())
-        rows, sources = [], []
-        for expert in range(self.rank * local, (self.rank + 1) * local):
-            masks = [(ids == expert).any(1) for ids in every_ids]
-            # The ranks' rows come in the order of their arrival, so nothing may rely on it.
-            order = [(rank + expert) % self.group_size for rank in range(self.group_size)]
-            rows.append(torch.cat([every_x[rank][masks[rank]] for rank in order]))
-            sources.append(torch.cat([_places(rank, masks[rank]) for rank in order]))
-
         packed = _poisoned((local, capacity, hidden), x, FP8 if use_fp8 else x.dtype)
         scales = _poisoned((local, hidden // GROUP, capacity), x, torch.float32).mT
         counts = x.new_full((local,), capacity, dtype=torch.int32)
+        sources, fill = self._carry_rows(x, topk_idx, local, num_max_dispatch_tokens_per_rank)
 
         def receive() -> None:
-            sizes, arrived = [len(own) for own in rows], torch.cat(rows).to(x.device)
-            counts.copy_(torch.tensor(sizes))
-            parts = quantize(arrived, round_scale=round_scale) if use_fp8 else (arrived,)
-            for slabs, part in zip((packed, scales), parts, strict=False):
-                for slab, own in zip(slabs, part.split(sizes), strict=True):
-                    slab[: len(own)] = own
+            encode = partial(quantize, round_scale=round_scale) if use_fp8 else lambda x: (x,)
+            fill((packed, scales), counts, encode)
 
         handle = _Batched((local, capacity, hidden), sources)
         waits = self._send(receive, async_finish, return_recv_hook)
@@ -282,8 +272,38 @@ class Buffer:
         _check(result, x.dtype, dims=2)
         assert result.shape == shape
 
+        total = self._carry_results(x, handle.sources)
+
+        def receive() -> None:  # As in DeepEP, the ids and weights are read only now.
+            result.copy_(total(topk_idx, topk_weights))
+
+        return result, *self._send(self._count_combine(receive), async_finish, return_recv_hook)
+
+    def _carry_rows(self, x: Tensor, ids: Tensor, local: int, most: int) -> tuple[Any, Fill]:
+        """For each local expert, the rank and token of its rows: [count, 2]. And their arrival."""
+        # Rows are sorted on the host, since each sync is slow on a card that processes share.
+        every_x, every_ids = self._gather(x.cpu()), self._gather(ids.cpu())
+        rows, sources = [], []
+        for expert in range(self.rank * local, (self.rank + 1) * local):
+            masks = [(each == expert).any(1) for each in every_ids]
+            # The ranks' rows come in the order of their arrival, so nothing may rely on it.
+            order = [(rank + expert) % self.group_size for rank in range(self.group_size)]
+            rows.append(torch.cat([every_x[rank][masks[rank]] for rank in order]))
+            sources.append(torch.cat([_places(rank, masks[rank]) for rank in order]))
+
+        def fill(buffers: tuple[Tensor, ...], counts: Tensor, encode: Encode) -> None:
+            sizes, arrived = [len(own) for own in rows], torch.cat(rows).to(x.device)
+            counts.copy_(torch.tensor(sizes))
+            for slabs, part in zip(buffers, encode(arrived), strict=False):
+                for slab, own in zip(slabs, part.split(sizes), strict=True):
+                    slab[: len(own)] = own
+
+        return sources, fill
+
+    def _carry_results(self, x: Tensor, sources: Any) -> Callable[[Tensor, Tensor], Tensor]:
+        """The function that sums each of this rank's tokens' results, by their ids and weights."""
         rows, places = [], []
-        for expert, source in enumerate(handle.sources):
+        for expert, source in enumerate(sources):
             rows.append(x[expert, : len(source)])
             global_id = self.rank * len(x) + expert
             places.append(torch.nn.functional.pad(source, (0, 1), value=global_id))
@@ -293,12 +313,12 @@ class Buffer:
         _, token, experts = every_place[ours].to(x.device).T
         returned = every_row[ours].to(x.device)
 
-        def receive() -> None:  # As in DeepEP, the ids and weights are read only now.
-            weight = (topk_weights[token] * (topk_idx[token] == experts[:, None])).sum(1)
-            total = x.new_zeros(shape, dtype=torch.float32)
-            result.copy_(total.index_add_(0, token, returned * weight[:, None]))
+        def total(ids: Tensor, weights: Tensor) -> Tensor:
+            weight = (weights[token] * (ids[token] == experts[:, None])).sum(1)
+            zeros = weights.new_zeros((len(ids), x.shape[2]))
+            return zeros.index_add_(0, token, returned * weight[:, None])
 
-        return result, *self._send(self._count_combine(receive), async_finish, return_recv_hook)
+        return total
 
     def _count_dispatch(self) -> None:
         tally.update(dispatches=1, overlapped=int(self._uncombined > 0))

@@ -6,6 +6,8 @@ SGLang has no route for that. So a call waits in a file, and /flush_cache runs i
 import json
 import os
 import sys
+from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -17,6 +19,7 @@ from metashuffle_plugin.hosts.engines import SGLANG
 from metashuffle_plugin.hosts.guard import guard
 
 FOLDER_VARIABLE = "METASHUFFLE_PROBE_FOLDER"
+WIRE_VARIABLE = "METASHUFFLE_PROBE_WIRE"  # If set, the stand-in takes DeepEP's place.
 
 
 def install(folder: Path) -> None:
@@ -29,13 +32,17 @@ def install(folder: Path) -> None:
 
 class SchedulerProbe(Probe):
     def __init__(self) -> None:
-        self._compiled = []
+        self._compiled, self.events, self.stand_ins = [], Counter(), ExitStack()
         triton.knobs.compilation.listener = lambda src, **_: self._compiled.append(src.name)
 
     def probe_compilations(self) -> list[str]:
         """The Triton kernels that were compiled or read from disk since the last call."""
         compiled, self._compiled = self._compiled, []
         return compiled
+
+    def probe_events(self) -> dict[str, int]:
+        """So far: the steps that were "split" or "whole", and the "swaps" of an adapter's slot."""
+        return self.events
 
     def probe_clear_experts(self) -> list[str]:
         """Zero all that the down projections hold, in any format."""
@@ -101,3 +108,28 @@ def register() -> None:
         return flush_cache(scheduler, *args, **kwargs)
 
     guard(SGLANG, "sglang.srt.managers.scheduler", "Scheduler.flush_cache", answer_first)
+    if WIRE_VARIABLE in os.environ:
+        _watch_a_wide_server(probe)
+
+
+def _watch_a_wide_server(probe: SchedulerProbe) -> None:
+    import sglang_stand_ins
+    from deep_ep_graph_wire import GraphBuffer
+
+    def count_step(run, scheduler, batch, *args, **kwargs):
+        probe.events["whole" if batch.tbo_split_seq_index is None else "split"] += 1
+        return run(scheduler, batch, *args, **kwargs)
+
+    def count_swap(load, *args, **kwargs):
+        probe.events["swaps"] += 1
+        return load(*args, **kwargs)
+
+    guard(SGLANG, "sglang.srt.managers.scheduler", "Scheduler.run_batch", count_step)
+    pool = "sglang.srt.lora.mem_pool"
+    guard(SGLANG, pool, "LoRAMemoryPool.load_lora_weight_to_buffer", count_swap)
+    # Under DP attention every node asks that the first one's ports be free, on what is one host.
+    guard(SGLANG, "sglang.srt.server_args", "wait_port_available", lambda *_: True)
+    probe.stand_ins.enter_context(sglang_stand_ins.wire(GraphBuffer))
+    if not torch.cuda.is_available():
+        probe.stand_ins.enter_context(sglang_stand_ins.no_pinned_memory())
+        probe.stand_ins.enter_context(sglang_stand_ins.integer_all_reduce())

@@ -4,7 +4,7 @@ import importlib.util
 import json
 import secrets
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import sglang_probe
@@ -82,7 +82,12 @@ class Server(LocalServer):
     """One server, which starts at once: with CUDA graphs on the GPU, or else on the CPU."""
 
     def __init__(
-        self, checkpoint: Path, backend: str, folder: Path, options: Sequence[str] = ()
+        self,
+        checkpoint: Path,
+        backend: str,
+        folder: Path,
+        options: Sequence[str] = (),
+        variables: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(folder)
         self._checkpoint = checkpoint
@@ -97,7 +102,7 @@ class Server(LocalServer):
             *(_ON_GPU if torch.cuda.is_available() else _ON_CPU),
             *options,
         ]
-        self._start(command, prepare(folder, checkpoint))
+        self._start(command, {**prepare(folder, checkpoint), **(variables or {})})
 
     def complete(self, prompts: list[list[int]], new_tokens: int, **fields: object) -> list[dict]:
         """Decode greedily from prompts of token ids, all at once. Returns one answer for each."""
@@ -154,11 +159,15 @@ class Server(LocalServer):
 
     def probe(self, method: str, *arguments: object) -> dict | list:
         """Call a method of `sglang_probe.SchedulerProbe` inside the server's scheduler."""
-        answer = self.folder / "answer.json"
-        answer.unlink(missing_ok=True)
-        (self.folder / "call.json").write_text(json.dumps([method, [str(a) for a in arguments]]))
+        answer = self.ask_at_next_flush(method, *arguments)
         self._request("POST", "/flush_cache?timeout=30")
         return json.loads(answer.read_text())
+
+    def ask_at_next_flush(self, method: str, *arguments: object) -> Path:
+        """Returns the file that will hold the probe's answer."""
+        (answer := self.folder / "answer.json").unlink(missing_ok=True)
+        (self.folder / "call.json").write_text(json.dumps([method, [str(a) for a in arguments]]))
+        return answer
 
     def reload_weights(self) -> None:
         """Have the running server read its checkpoint again, as a trainer would."""

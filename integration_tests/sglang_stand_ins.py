@@ -10,7 +10,7 @@ import torch
 
 
 @contextlib.contextmanager
-def wire() -> Iterator[None]:
+def wire(buffer: type = deep_ep_wire.Buffer) -> Iterator[None]:
     """DeepEP's `Buffer`, and the kernel that quantises rows for it. DeepGEMM seems installed."""
     from sglang.srt.layers import deep_gemm_wrapper
     from sglang.srt.layers.moe.token_dispatcher import deepep
@@ -20,13 +20,14 @@ def wire() -> Iterator[None]:
         assert not any(layout.values())
         return deep_ep_wire.quantize(x)
 
-    library = {"Buffer": deep_ep_wire.Buffer, "Config": deep_ep_wire.Config, "use_deepep": True}
+    library = {"Buffer": buffer, "Config": deep_ep_wire.Config, "use_deepep": True}
     library["_is_mnnvl_fabric_supported"] = lambda: False
     hopper = SimpleNamespace(multi_processor_count=132)
     on_cpu = patch("torch.cuda.get_device_properties", return_value=hopper)
     with (
         patch.multiple(deepep, create=True, sglang_per_token_group_quant_fp8=quantize, **library),
         patch.object(deep_gemm_wrapper, "ENABLE_JIT_DEEPGEMM", True),
+        patch.object(deep_gemm_wrapper, "update_deep_gemm_config"),
         contextlib.nullcontext() if torch.cuda.is_available() else on_cpu,
     ):
         yield

@@ -1,10 +1,11 @@
 """Real `vllm serve` with an all-to-all and dual-batch overlap, on two ranks that share the card.
 
-Only the wire is a stand-in. It syncs with the host, so the servers are eager. Those that `-k`
-selects start together. The soak goes on in the low-latency one, for METASHUFFLE_SOAK_SECONDS, 300
-by default. The variables of test_vllm_serve.py apply too.
+Only the wire is a stand-in. The servers that `-k` selects start together, and all but one are
+eager. The soak goes on in the low-latency one, for METASHUFFLE_SOAK_SECONDS, 300 by default. The
+variables of test_vllm_serve.py apply too.
 """
 
+import json
 import os
 import re
 from collections import Counter
@@ -22,15 +23,18 @@ from serve_runs import Run
 from test_vllm_soak import GROWTH_MIB, SETTLING_SHARE
 from vllm_nodes import EAGER, TwoNodes, data_nodes, logs_of_both
 from vllm_server import SMALL_SERVER
-from vllm_wide import EXPERTS, MODEL, MODES, OVERLAP, Rows, counting
+from vllm_wide import EXPERTS, LOW_LATENCY, MODEL, MODES, OVERLAP, Rows, counting
 
 pytestmark = pytest.mark.gpu
 
 WIRE = dict.fromkeys(("deep_ep", "nixl_ep"), "import deep_ep_wire\n\ndeep_ep_wire.install()\n")
+GRAPH_WIRE = {"deep_ep": "import deep_ep_graph_wire\n\ndeep_ep_graph_wire.install()\n"}
+DECODE_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+GRAPHS = (*LOW_LATENCY, "--compilation-config", json.dumps(DECODE_GRAPHS))
 DRAFTED_PROMPTS, DRAFTED_TOKENS = [counting(15 * n, 6) for n in range(16)], 25
 Steps = dict[object, Callable[[TwoNodes], object]]
 
-every_mode = pytest.mark.parametrize("mode", MODES)
+every_mode = pytest.mark.parametrize("mode", [*MODES, "graphs"])
 balanced = pytest.mark.parametrize("mode", ["balanced-mtp"])
 soaked = pytest.mark.parametrize("mode", ["low-latency"])
 
@@ -49,6 +53,8 @@ def comparison(mode: str) -> Steps:
         "busy wire": probe("wire"),
         "last placement": probe("placement"),
     }
+    if mode == "graphs":
+        steps["replays"] = probe("replays")
     if mode == "balanced-mtp":
         steps["drafts"] = lambda server: server.speculate(DRAFTED_PROMPTS, DRAFTED_TOKENS)
     return steps
@@ -73,9 +79,10 @@ def soak(reference: Future[Run]) -> Steps:
 
 def two_ranks(checkpoint: Path, folder: Path, mode: str, steps: Steps) -> Run:
     """The first failure ends the run, since later steps would wait for ranks that hang."""
-    run, nodes = Run(folder), data_nodes(*SMALL_SERVER, *EAGER, *EXPERTS, *OVERLAP, *MODES[mode])
+    options, wire = (GRAPHS, GRAPH_WIRE) if mode == "graphs" else ((*EAGER, *MODES[mode]), WIRE)
+    run, nodes = Run(folder), data_nodes(*SMALL_SERVER, *EXPERTS, *OVERLAP, *options)
     steps = {"start": lambda server: server.wait_until_ready(START_SECONDS), **steps}
-    with TwoNodes(checkpoint, folder, nodes, WIRE) as server:
+    with TwoNodes(checkpoint, folder, nodes, wire) as server:
         if not all(run.step(name, step, server) for name, step in steps.items()):
             server.abandon()
             (run.failures["start"],) = run.failures.values()  # What the steps left out report.
@@ -90,7 +97,7 @@ def runs(tmp_path_factory, request):
     results = results_folder(tmp_path_factory)
     items = [item for item in request.session.items if item.module is request.module]
     soaking = any("soak" in item.name for item in items)
-    with ThreadPoolExecutor(1 + len(MODES)) as pool:
+    with ThreadPoolExecutor(2 + len(MODES)) as pool:
         first = {Rows.SOAK: vllm_checked_traffic.expected_rows} if soaking else {}
         pending = {"one": pool.submit(vllm_wide.one_rank, checkpoint, results / "wire-one", first)}
         for mode in {item.callspec.params["mode"] for item in items}:
@@ -124,10 +131,16 @@ def test_our_experts_serve_both_ranks_and_nothing_goes_wrong(mode, runs):
         assert not re.findall(r".*(?:ERROR|Traceback).*", log[start:])
 
 
-@every_mode
+@pytest.mark.parametrize("mode", MODES)
 def test_two_micro_batches_were_in_flight(mode, runs):
     for counts in wire_counts(runs[mode], "busy wire"):
         assert 2 * counts["overlapped"] > counts["shared"] / 2 > 50
+
+
+@pytest.mark.parametrize("mode", ["graphs"])
+def test_graphs_replayed_two_micro_batches_in_flight(mode, runs):
+    for counts in wire_counts(runs[mode], "replays"):
+        assert counts["overlapped"] > 50
 
 
 @pytest.mark.parametrize("mode", ["low-latency", "nixl"])

@@ -8,6 +8,7 @@ from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
+import deep_ep_graph_wire
 import deep_ep_wire
 import psutil
 import torch
@@ -64,6 +65,9 @@ class Probe:
         self._probe_shared.clear()
         return counts
 
+    def probe_replays(self) -> dict:
+        return deep_ep_graph_wire.replayed()
+
     def probe_memory(self) -> dict:
         """In bytes: the peak of live tensors since the last call, and the CUDA graphs' pools."""
         torch.cuda.synchronize()
@@ -75,7 +79,8 @@ class Probe:
 
     def probe_held_memory(self) -> dict:
         """In bytes, now: live tensors, the allocator's pool, and the process's host memory."""
-        torch.cuda.synchronize()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
         return {
             "tensors": torch.cuda.memory_allocated(),
             "pool": torch.cuda.memory_reserved(),
