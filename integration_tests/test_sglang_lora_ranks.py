@@ -9,6 +9,7 @@ import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import sglang_adapters as adapters
@@ -22,6 +23,7 @@ from sglang_server import worker_variables, write_sglang_checkpoint
 from tolerances import worst_row
 
 QWEN3, DEEPSEEK = Model("qwen3", experts=4), Model("deepseek")
+WITH_Q_LORA = {"json_model_override_args": '{"q_lora_rank": 128}', "load_format": "dummy"}
 LENGTH = 8
 # The model, SGLang's options, and whether the experts share the outer factors.
 LAYOUTS = {
@@ -106,14 +108,20 @@ def check_layout(folder: Path, name: str, rank: int) -> float:
 
 
 def check_cut_rows(folder: Path, rank: int) -> None:
-    """DeepEP leaves each rank's shared expert a part of the batch. Both fixes must work."""
-    begin = partial(start, folder, DEEPSEEK, rank, moe_a2a_backend="deepep")
-    with pytest.raises(ValueError, match=r"wrong adapters: .*shared_experts.* sees a part"):
-        begin(lora_target_modules=["all"])
-    begin(lora_target_modules=["q_proj", "o_proj"])
-    begin(attn_dp_size=2, lora_backend="triton")
-    with pytest.raises(ValueError, match=r"wrong adapters: .* drop --enable-prefill-cp"):
-        begin(attn_cp_size=2, enable_prefill_cp=True, cp_strategy="zigzag")
+    """Each cause is refused, also under the fallback, and its fixes work."""
+    begin = partial(start, folder, DEEPSEEK, rank, lora_target_modules=["all"])
+    deepep = partial(begin, moe_a2a_backend="deepep")
+    for fallback in ({}, {"METASHUFFLE_FALLBACK": "engine"}):
+        fix = "shared_experts.* sees only a part .* --attn-dp-size 2 --lora-backend triton"
+        with patch.dict(os.environ, fallback), pytest.raises(ValueError, match=fix):
+            deepep()
+    deepep(lora_target_modules=["q_proj", "o_proj"])
+    deepep(attn_dp_size=2, lora_backend="triton")
+    with pytest.raises(ValueError, match="wrong adapters; drop --enable-prefill-cp"):
+        deepep(attn_cp_size=2, enable_prefill_cp=True, cp_strategy="zigzag")
+    with pytest.raises(ValueError, match=r"with_mqa: .* drop --enable-attn-tp-input-scattered"):
+        begin(enable_attn_tp_input_scattered=True, **WITH_Q_LORA)
+    begin(**WITH_Q_LORA)
 
 
 @torch.no_grad()

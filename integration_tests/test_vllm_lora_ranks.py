@@ -200,16 +200,18 @@ class Rank:
     def split_sequences(self) -> None:
         """vLLM splits them under tensor and data parallelism together, which takes four ranks."""
 
-        def serve(**options: object) -> None:
+        def serve(**options: object):
             with patch.object(ParallelConfig, "use_sequence_parallel_moe", True):
                 loaded = Loaded.load(DEEPSEEK, self.configure(DEEPSEEK, TENSOR | EXPERT | options))
-            Adapted(loaded, self.folder)
+            return Adapted(loaded, Path(tempfile.mkdtemp(dir=self.folder)))
 
         with pytest.raises(ValueError, match=r"LoRA on down_proj, .*gate, gate_up_proj") as refusal:
             serve()
         targets = re.search("pass --lora-target-modules (.*), or", str(refusal.value))[1].split()
-        assert "o_proj" in targets
-        serve(lora_target_modules=targets)
+        served, base = serve(lora_target_modules=targets), checkpoint(self.folder, DEEPSEEK)
+        assert served.manager.add_adapter(served.request(1, vllm_adapters.draw(base, "o_proj")))
+        with pytest.raises(ValueError, match=r"shared_experts.* --lora-target-modules leaves out"):
+            served.manager.add_adapter(served.request(2, vllm_adapters.draw(base, "shared")))
 
 
 if __name__ == "__main__":

@@ -47,7 +47,14 @@ def doubts(model: ModelExperts, engine: Engine) -> list[str]:
 
 
 def lora_note(model: ModelExperts, deployment: Deployment) -> str:
-    """Adapters that leave the routed experts alone work wherever the model is served."""
+    page = f"docs/{deployment.engine.name.lower()}.md"
+    return (
+        f"{_expert_lora_note(model, deployment)} Where ranks or layers see only a part of a batch, "
+        f"some other targets stop start-up. {page} has the cases."
+    )
+
+
+def _expert_lora_note(model: ModelExperts, deployment: Deployment) -> str:
     engine, tp, ep, backend, _ = deployment
     refused = "LoRA adapters that change the routed experts are refused:"
     if backend in _ADAPTERS[engine].ALL_TO_ALL[1:]:
@@ -61,8 +68,7 @@ def lora_note(model: ModelExperts, deployment: Deployment) -> str:
             f"{refused} with both tensor and data parallelism, vLLM splits most models' sequences "
             "without their adapters; use --tp 1, or as many as --ep."
         )
-    page = f"docs/{engine.name.lower()}.md"
-    return f"LoRA adapters may change the routed experts too, but for the options in {page}."
+    return "LoRA adapters may change the routed experts too, but for a few options."
 
 
 def fix(kinds: list[ModelExperts], deployment: Deployment, device: torch.device) -> str | None:

@@ -14,6 +14,7 @@ from metashuffle_plugin.hosts.engines import NAME, SGLANG
 from metashuffle_plugin.hosts.guard import guard
 from metashuffle_plugin.sglang.selection import (
     TARGET,
+    named_for_target,
     selected,
     selected_for_next_layer,
     selections,
@@ -30,6 +31,11 @@ _LORA_HOOKS = (
     ("lora_manager", "LoRAManager.load_lora_weights_from_tensors", "check_weights"),
     ("lora", "LoRAAdapter._process_weight", "check_tensor"),
     ("mem_pool", "LoRAMemoryPool.init_buffers", "allocate"),
+)
+# The same for our `lora_rows`.
+_LORA_ROW_HOOKS = (
+    ("lora.lora_manager", "LoRAManager.init_lora_modules", "check"),
+    ("batch_overlap.two_batch_overlap", "TboDPAttentionPreparer.prepare_all_gather", "keep_whole"),
 )
 
 
@@ -49,8 +55,8 @@ def register() -> None:
     _guard(fp8, "Fp8MoEMethod._tp_weight_block_sizes", _refine_blocks_alike)
     for module, path, hook in _LORA_HOOKS:
         _guard(f"sglang.srt.lora.{module}", path, functools.partial(_beside_lora, hook))
-    overlap = "sglang.srt.batch_overlap.two_batch_overlap"
-    _guard(overlap, "TboDPAttentionPreparer.prepare_all_gather", _keep_adapted_batches_whole)
+    for module, path, hook in _LORA_ROW_HOOKS:
+        _guard(f"sglang.srt.{module}", path, functools.partial(_beside_lora_rows, hook))
     add_moe_runner_backend_choices([NAME])
 
 
@@ -107,12 +113,12 @@ def _beside_lora(hook: str, original: Any, *args: Any, **kwargs: Any) -> Any:
     return getattr(lora, hook)(original, *args, **kwargs)
 
 
-def _keep_adapted_batches_whole(vote: Any, *args: Any, **kwargs: Any) -> Any:
-    if not selected(draft=False):
-        return vote(*args, **kwargs)
-    from metashuffle_plugin.sglang.lora_rows import keep_whole
+def _beside_lora_rows(hook: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+    if not named_for_target():
+        return original(*args, **kwargs)
+    from metashuffle_plugin.sglang import lora_rows
 
-    return keep_whole(vote, *args, **kwargs)
+    return getattr(lora_rows, hook)(original, *args, **kwargs)
 
 
 def _finish_models(load_model: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:

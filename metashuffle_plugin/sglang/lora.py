@@ -5,7 +5,6 @@ judged by the tensors that it holds, and not by its targets.
 """
 
 import functools
-from collections import ChainMap
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -19,7 +18,7 @@ from sglang.srt.runtime_context import get_lora, get_parallel, get_server_args
 
 from metashuffle_plugin.hosts.fallback import UnsupportedError
 from metashuffle_plugin.hosts.lora import is_in_routed_experts
-from metashuffle_plugin.sglang import arguments, factors, lora_rows
+from metashuffle_plugin.sglang import arguments, factors
 from metashuffle_plugin.sglang.slots import DOWN, GATE_UP, Slots
 
 _TARGETS = {"gate_up_proj", "down_proj"}
@@ -46,7 +45,6 @@ def wrap_modules(init_lora_modules: Callable[[Any], None], manager: Any) -> None
         )
     model.should_apply_lora = lambda name: name not in every and wanted(name)
     init_lora_modules(manager)
-    lora_rows.check(ChainMap(*manager.lora_modules))
     model.metashuffle_has_slots = not obstacle
     for name, layer in () if obstacle else layers.items():
         slots = Slots(layer, manager.lora_backend, shared_outer=manager.experts_shared_outer_loras)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from metashuffle_plugin.hosts.engines import NAME
+from metashuffle_plugin.hosts.engines import NAME, SGLANG
 
 # The arguments that name the runner of the served model, and of a speculative draft.
 TARGET, DRAFT = "moe_runner_backend", "speculative_moe_runner_backend"
@@ -23,6 +23,15 @@ def selected(*, draft: bool) -> bool:
 
     server_args = get_server_args()
     return serves_draft(server_args) if draft else TARGET in selections(server_args)
+
+
+def named_for_target() -> bool:
+    """Whether we serve the target model, or have left it to a release of SGLang that we know."""
+    import sglang
+    from sglang.srt.runtime_context import get_server_args
+
+    named = getattr(get_server_args(), TARGET, None) == NAME
+    return named and SGLANG.refusal(sglang.__version__) is None
 
 
 def selected_for_next_layer() -> bool:

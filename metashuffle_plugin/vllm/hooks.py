@@ -106,7 +106,7 @@ def _after_wrapping(wrap: Any, manager: Any) -> None:
 
         after_wrapping(wrapper)
     runners = filter(_is_our_runner, manager.model.modules())
-    if any(runner.moe_config.moe_parallel_config.is_sequence_parallel for runner in runners):
+    if any(runner.moe_config.is_sequence_parallel for runner in runners):
         from metashuffle_plugin.vllm.lora import check_split_sequences
 
         check_split_sequences(manager.modules)

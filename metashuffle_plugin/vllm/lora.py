@@ -59,8 +59,8 @@ def check_split_sequences(adapted: Mapping[str, BaseLayerWithLoRA]) -> None:
         targets = " ".join(sorted(shared - own)) or "with other modules"
         raise UnsupportedError(
             f"MetaShuffle cannot serve LoRA on {', '.join(sorted(own))}: vLLM splits sequences "
-            f"without their adapters; pass --lora-target-modules {targets}, or "
-            f"{_NO_EXPERT_PARALLELISM}."
+            "without their adapters. For adapters that change nothing else, pass "
+            f"--lora-target-modules {targets}, or {_NO_EXPERT_PARALLELISM}."
         )
 
 

@@ -39,6 +39,7 @@ def load_checked(
     reason = (
         _incomplete(found)
         or _unused(found, adapter, manager, runners)
+        or _beyond_the_targets(adapter, manager, runners)
         or _misshapen(found, manager)
         or _other_slot(adapter, manager)
         or _out_of_step(found, adapter, manager)
@@ -82,6 +83,20 @@ def _unused(
         return (
             f"it changes routed experts under a name that vLLM would skip, {stray[0]!r}; name them "
             f"after the model's {next(iter(runners))!r}, or merge the adapter into the checkpoint"
+        )
+    return None
+
+
+def _beyond_the_targets(
+    adapter: LoRAModel, manager: LoRAModelManager, runners: dict[str, Any]
+) -> str | None:
+    """vLLM skips such modules. Where sequences are split, it is we who ask for fewer targets."""
+    split = any(each.moe_config.is_sequence_parallel for each in runners.values())
+    skipped = (name for name in adapter.loras if not manager._match_target_modules(name))
+    if split and (name := next(skipped, None)):
+        return (
+            f"it changes {name!r}, which --lora-target-modules leaves out; add it, without "
+            "--enable-expert-parallel if need be, or merge the adapter into the checkpoint"
         )
     return None
 
