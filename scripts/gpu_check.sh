@@ -145,7 +145,7 @@ for engine in vllm sglang; do
     step lora-$engine in_engine $engine integration_tests/test_${engine}_serve_lora.py
 done
 step overlap-vllm in_engine vllm integration_tests/test_vllm_serve_overlap.py -k "not soak"
-step overlap-sglang in_engine sglang integration_tests/test_sglang_all_to_all.py -m gpu
+step overlap-sglang in_engine sglang integration_tests/test_sglang_{all_to_all,serve_overlap}.py
 step deepep-vllm over_deepep
 step bench "$vllm_python" -m metashuffle_plugin.cli bench --out results/layer.json "${bench_options[@]}"
 for what in lora batched; do
@@ -159,7 +159,7 @@ step long-vllm in_engine vllm integration_tests \
     -k "soak or not (test_serve_model or test_serve_speculation or test_vllm_serve_formats \
         or deepep or serve_lora or serve_overlap or lora_speed or batched_speed)"
 step long-sglang in_engine sglang integration_tests/test_sglang_*.py \
-    -k "not (test_sglang_twenty or serve_lora)"
+    -k "not (test_sglang_twenty or serve_lora or serve_overlap)"
 
 printf '\nAfter %d s, with logs in results/:\n' $SECONDS
 sort -k 2 results/summary.txt

@@ -27,7 +27,7 @@ def card(kilohertz=2_619_000, bits=5120):
     )
 
 
-@pytest.mark.parametrize(("gpu", "slow"), [(card(), True), (card(3_201_000, 6144), False)])
+@pytest.mark.parametrize(("gpu", "slow"), [(card(), True), (card(3_201_000, 6016), False)])
 def test_an_h100s_memory_is_slow_and_an_h200s_is_not(gpu, slow, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
