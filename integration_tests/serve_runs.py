@@ -21,6 +21,8 @@ MODELS = {
     "qwen3-fp8": replace(QWEN3, precision="block"),
     "deepseek-bf16": DEEPSEEK,
 }
+SETTLING_SHARE = 0.2  # Of a soak's time, in which pools and caches reach their size.
+GROWTH_MIB = {"tensors": 1, "pool": 128, "host": 64}
 
 
 class Run:
@@ -38,7 +40,8 @@ class Run:
 
     def __getitem__(self, name):
         if name not in self.results:
-            failure = self.failures.get(name) or self.failures["start"]
+            # A step that was left out reports the first failure.
+            failure = self.failures.get(name) or next(iter(self.failures.values()))
             pytest.fail(f"{self.folder.name}: {failure}\n{self.log[-6000:]}", pytrace=False)
         return self.results[name]
 
@@ -55,6 +58,14 @@ class Run:
                 rows = {p: (t - t.mean(1, keepdim=True)).half() for p, t in result.items()}
                 save_file(rows, self.folder / f"logprobs-{name}.safetensors")
         (self.folder / "figures.json").write_text(json.dumps(figures, indent=1))
+
+
+def assert_no_growth(kind: str, first: list[dict], last: list[dict]) -> None:
+    """`first` and `last` are each rank's `probe_held_memory`."""
+    for rank, held in enumerate(zip(first, last, strict=True)):
+        before, after = (each[kind] / 2**20 for each in held)
+        print(f"\nrank {rank}, {kind}: from {before:.1f} to {after:.1f} MiB", end="")
+        assert after - before <= GROWTH_MIB[kind]
 
 
 def selected_models(session) -> dict[str, Model]:

@@ -132,4 +132,3 @@ def _watch_a_wide_server(probe: SchedulerProbe) -> None:
     probe.stand_ins.enter_context(sglang_stand_ins.wire(GraphBuffer))
     if not torch.cuda.is_available():
         probe.stand_ins.enter_context(sglang_stand_ins.no_pinned_memory())
-        probe.stand_ins.enter_context(sglang_stand_ins.integer_all_reduce())

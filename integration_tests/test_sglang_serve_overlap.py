@@ -19,7 +19,7 @@ import torch
 import vllm_adapters
 from checkpoints import Model
 from local_server import START_SECONDS, results_folder
-from serve_runs import Run
+from serve_runs import GROWTH_MIB, SETTLING_SHARE, Run, assert_no_growth
 from sglang_nodes import TwoNodes
 from sglang_server import write_sglang_checkpoint
 from test_sglang_serve_lora import TOKENS, ask
@@ -27,8 +27,6 @@ from transformers import AutoModelForCausalLM
 
 ON_GPU = torch.cuda.is_available()
 SECONDS = float(os.environ.get("METASHUFFLE_SOAK_SECONDS", "30" if ON_GPU else "1"))
-SETTLING_SHARE = 0.2  # Of the time, in which pools and caches reach their size.
-GROWTH_MIB = {"tensors": 1, "pool": 128, "host": 64}
 # Of one position's log-probabilities: between BF16's noise, and the effect of an adapter.
 LARGEST_SPREAD = 0.08
 CLIENTS = 2
@@ -120,8 +118,9 @@ def served(request, tmp_path_factory):
             "events": (server.probe_ranks, "probe_events"),
             "logs": (lambda: [server.log(), server.second.log()],),
         }
-        if not all(run.step(name, *step) for name, step in steps.items()):
-            (run.failures["start"],) = run.failures.values()  # What the steps left out report.
+        for name, step in steps.items():
+            if not run.step(name, *step):
+                break
     return run, references
 
 
@@ -159,7 +158,4 @@ def test_only_batches_with_adapters_lose_the_overlap(served):
 @pytest.mark.parametrize("kind", GROWTH_MIB)
 def test_memory_does_not_grow(kind, served):
     run, _ = served
-    for rank in range(2):
-        before, after = (run[f"{at} memory"][rank][kind] / 2**20 for at in ("first", "last"))
-        print(f"\nrank {rank}, {kind}: from {before:.1f} to {after:.1f} MiB", end="")
-        assert after - before <= GROWTH_MIB[kind]
+    assert_no_growth(kind, run["first memory"], run["last memory"])

@@ -19,8 +19,7 @@ import vllm_checked_traffic
 import vllm_wide
 from checkpoints import write_checkpoint
 from local_server import START_SECONDS, results_folder
-from serve_runs import Run
-from test_vllm_soak import GROWTH_MIB, SETTLING_SHARE
+from serve_runs import GROWTH_MIB, SETTLING_SHARE, Run, assert_no_growth
 from vllm_nodes import EAGER, TwoNodes, data_nodes, logs_of_both
 from vllm_server import SMALL_SERVER
 from vllm_wide import EXPERTS, LOW_LATENCY, MODEL, MODES, OVERLAP, Rows, counting
@@ -85,7 +84,6 @@ def two_ranks(checkpoint: Path, folder: Path, mode: str, steps: Steps) -> Run:
     with TwoNodes(checkpoint, folder, nodes, wire) as server:
         if not all(run.step(name, step, server) for name, step in steps.items()):
             server.abandon()
-            (run.failures["start"],) = run.failures.values()  # What the steps left out report.
     run.save()
     print(f"\n{folder.name}: start-up {run.results.get('start')} s, failed: {[*run.failures][:1]}")
     return run
@@ -194,7 +192,4 @@ def test_the_soak_overlapped_most_steps(mode, runs):
 @soaked
 @pytest.mark.parametrize("kind", GROWTH_MIB)
 def test_memory_does_not_grow_in_the_soak(mode, kind, runs):
-    for rank in range(2):
-        before, after = (runs[mode][f"{at} memory"][rank][kind] / 2**20 for at in ("first", "last"))
-        print(f"\nrank {rank}, {kind}: from {before:.1f} to {after:.1f} MiB", end="")
-        assert after - before <= GROWTH_MIB[kind]
+    assert_no_growth(kind, runs[mode]["first memory"], runs[mode]["last memory"])

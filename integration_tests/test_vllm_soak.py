@@ -18,7 +18,7 @@ import vllm_adapters
 from checkpoints import write_checkpoint
 from local_server import START_SECONDS, results_folder
 from our_kernels import OUR_KERNELS
-from serve_runs import MODELS, Run, send_many_sizes
+from serve_runs import GROWTH_MIB, MODELS, SETTLING_SHARE, Run, assert_no_growth, send_many_sizes
 from vllm_adapters import STOPS
 from vllm_lora_server import lora_options, under
 from vllm_server import SMALL_SERVER, Server, late_compilations
@@ -28,8 +28,6 @@ pytestmark = pytest.mark.gpu
 MODEL = MODELS["qwen3-fp8"]
 CLIENTS = 20  # More than the server runs at once, so that waiting requests get cancelled too.
 LONGEST_PROMPT = 1900
-SETTLING_SHARE = 0.2  # Of the time, in which pools and caches reach their size.
-GROWTH_MIB = {"tensors": 1, "pool": 128, "host": 64}
 SLOTS, JUMPS = 3, range(1, 7)  # Each adapter is named after its jump.
 
 
@@ -126,6 +124,4 @@ def test_none_of_our_kernels_compiles(run):
 
 @pytest.mark.parametrize("kind", GROWTH_MIB)
 def test_memory_does_not_grow(kind, run):
-    before, after = (run[phase]["memory"][kind] / 2**20 for phase in ("settling", "soak"))
-    print(f"\n{kind}: from {before:.1f} to {after:.1f} MiB")
-    assert after - before <= GROWTH_MIB[kind]
+    assert_no_growth(kind, [run["settling"]["memory"]], [run["soak"]["memory"]])
